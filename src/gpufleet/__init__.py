@@ -1,0 +1,1 @@
+"""gpufleet takes GPU hosts from bare to serving, and proves that they serve."""

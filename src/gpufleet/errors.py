@@ -1,0 +1,18 @@
+"""Errors that are shown to the user as they are, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """Bad usage or a bad inventory: exit status 2."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest spelling of `word`, or else the choices."""
+    choices = sorted(known)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not choices:
+        return "There is none to choose from."
+    return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
