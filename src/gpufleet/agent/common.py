@@ -1,0 +1,131 @@
+"""Failures, progress, child processes and threads with deadlines."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable, Dict, Mapping, Sequence, TypeVar
+
+Json = Dict[str, Any]
+T = TypeVar("T")
+
+RESULT_MARK = "gpufleet-result:"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PROGRESS_SECONDS = 20
+
+
+class Failure(Exception):
+    """A host has a fault or cannot take what was asked: exit status 1."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(f"{message}\nfix: {fix}" if fix else message)
+        self.message = message
+        self.fix = fix
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def mask_credentials(text: str) -> str:
+    return re.sub(r"(^|://)[^/\s]+@", r"\1***@", text)
+
+
+def tail(text: str, lines: int) -> str:
+    return "\n".join(text.splitlines()[-lines:])
+
+
+def human_size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def run(
+    argv: Sequence[str | Path],
+    timeout: float,
+    *,
+    doing: str = "",
+    fix: str = "",
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> str:
+    """Run a program and return its output. With `doing`, report progress. Its children never outlive a failure."""
+    what = doing or " ".join(map(str, argv[:3]))
+    if doing:
+        say(doing)
+    started = time.monotonic()
+    try:
+        process = subprocess.Popen(
+            [str(word) for word in argv],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise Failure(f"cannot run {argv[0]}: {error.strerror}", fix) from None
+    try:
+        while True:
+            try:
+                output = process.communicate(timeout=min(PROGRESS_SECONDS, timeout))[0].decode(errors="replace")
+                break
+            except subprocess.TimeoutExpired:
+                elapsed = time.monotonic() - started
+                if elapsed >= timeout:
+                    raise Failure(f"{what}: not finished after {timeout:.0f} s", fix) from None
+                if doing:
+                    say(f"{doing} ({elapsed:.0f} s)")
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise Failure(f"{what}: exit status {process.returncode}\n{mask_credentials(tail(output, 30))}", fix)
+    return output
+
+
+def run_script(python: str | Path, script: str, arguments: Json, timeout: float, **options: Any) -> Json:
+    """Call `main(**arguments)` of a module of scripts/ in another interpreter, and return its result."""
+    name = f"{__name__.rpartition('.')[0]}.scripts.{script}"
+    source = importlib.util.find_spec(name).loader.get_source(name)  # type: ignore[union-attr]
+    call = f"\nimport json, sys\nprint('\\n{RESULT_MARK}' + json.dumps(main(**json.loads(sys.argv[1]))))"
+    try:
+        output = run([python, "-c", source + call, json.dumps(arguments)], timeout, **options)
+    except Failure as failure:
+        raise Failure(failure.message.replace(source + call, script), failure.fix) from None
+    if RESULT_MARK not in output:
+        raise Failure(f"{python} is not a working Python 3.8 or newer")
+    result: Json = json.loads(output.rpartition(RESULT_MARK)[2].splitlines()[0])
+    return result
+
+
+def at_once(jobs: Mapping[str, Callable[[], T]], timeout: float) -> tuple[dict[str, T], dict[str, str]]:
+    """Run each job in a thread. Return the results, and the reasons of those that raised or are still stuck."""
+    results: dict[str, T] = {}
+    errors: dict[str, str] = {}
+
+    def work(name: str) -> None:
+        try:
+            results[name] = jobs[name]()
+        except Failure as failure:
+            errors[name] = failure.message
+        except Exception as error:
+            errors[name] = f"{type(error).__name__}: {error}"
+
+    threads = [threading.Thread(target=work, args=(name,), daemon=True) for name in jobs]
+    deadline = time.monotonic() + timeout
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    done = dict(results)
+    return done, {name: errors.get(name, f"no result within {timeout:.0f} s") for name in jobs if name not in done}

@@ -1,0 +1,112 @@
+"""Telling whether a stack's files are still the ones whose imports the deploy proved, without starting them."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import csv
+import os
+import re
+import time
+from pathlib import Path
+from typing import Iterator
+
+from .common import Json
+from .disk import read_text, sha256_file
+from .layout import site_packages
+
+RECORD = "stack.json"
+TOOLS = ("bin/python", "bin/uv", "bin/g++", "cuda/bin/nvcc", "lib/jvm/bin/java")
+
+
+def _installed(site: Path) -> Iterator[tuple[str, str, Path]]:
+    for info in sorted([*site.glob("*.dist-info"), *site.glob("*.egg-info")]):
+        name, _, version = info.name.rpartition(".")[0].partition("-")
+        yield re.sub(r"[-_.]+", "-", name).lower(), version, info / "RECORD"
+
+
+def _altered(site: Path, listing: Path, since: float) -> Iterator[str]:
+    """Files that differ from the package's own list. Only those written after `since` are read."""
+    root = str(site)
+    with open(listing, newline="", encoding="utf-8") as file:
+        for name, checksum, size in csv.reader(file):
+            if not checksum.startswith("sha256=") or name.endswith(".pyc"):
+                continue
+            try:
+                status = os.stat(f"{root}/{name}")
+            except (FileNotFoundError, NotADirectoryError):
+                yield name
+                continue
+            if status.st_size != int(size):
+                yield name
+            elif status.st_mtime > since:
+                found = base64.urlsafe_b64encode(bytes.fromhex(sha256_file(f"{root}/{name}")))
+                if found.decode().rstrip("=") != checksum[len("sha256=") :]:
+                    yield name
+
+
+def take(folder: Path, python: str) -> Json:
+    site = site_packages(folder, python)
+    packages = {
+        # Some wheels overwrite each other's files; those differ from their lists from the start.
+        name: {"version": version, "listing": sha256_file(listing), "overwritten": list(_altered(site, listing, -1))}
+        for name, version, listing in _installed(site)
+    }
+    return {"taken": time.time(), "packages": packages}
+
+
+def compare(folder: Path, record: Json, deep: bool) -> Json:
+    """What differs from `record`. A change whose package is None is to the tools beneath the packages."""
+    site = site_packages(folder, record["python"])
+    changes: list[tuple[str | None, str]] = [
+        (None, f"{tool} is missing") for tool in TOOLS if not (folder / tool).exists()
+    ]
+    absent = set(record["packages"])
+    for name, version, listing in _installed(site):
+        absent.discard(name)
+        known = record["packages"].get(name)
+        if known is None:
+            changes.append((name, f"{name} {version} is installed, but not in the lock"))
+        elif version != known["version"]:
+            changes.append((name, f"{name} is {version}, but the lock has {known['version']}"))
+        elif not listing.is_file() or sha256_file(listing) != known["listing"]:
+            changes.append((name, f"{name} was replaced by another build"))
+        else:
+            files = sorted(set(_altered(site, listing, -1 if deep else record["taken"])) - set(known["overwritten"]))
+            if files:
+                more = f" and {len(files) - 1} more" if files[1:] else ""
+                changes.append((name, f"{name} has changed or missing files: {files[0]}{more}"))
+    changes += [(name, f"{name} is missing") for name in sorted(absent)]
+    return {"changes": [{"package": package, "message": message} for package, message in changes]}
+
+
+def _constants(path: Path) -> Json:
+    """The literal assignments of a Python file, read without running it."""
+    found = {}
+    for name, text in re.findall(r"^(\w+)(?::[^=\n]+)?\s*=\s*(.+)$", read_text(path) or "", re.MULTILINE):
+        try:
+            found[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            continue
+    return found
+
+
+def extensions(folders: list[Path]) -> Json | None:
+    """What DeepSpeed's ops were built for, beside what torch is. None where either is not installed."""
+
+    def first(name: str) -> Path | None:
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    torch_file, deepspeed_file = first("torch/version.py"), first("deepspeed/git_version_info_installed.py")
+    if torch_file is None or deepspeed_file is None:
+        return None
+    torch, deepspeed = _constants(torch_file), _constants(deepspeed_file)
+    built_for = deepspeed.get("torch_info", {})
+    return {
+        "ops": sorted(name for name, built in deepspeed.get("installed_ops", {}).items() if built),
+        "accelerator": deepspeed.get("accelerator_name", "cuda"),
+        "built_for_torch": built_for.get("version", ""),
+        "built_for_cuda": built_for.get("cuda_version", ""),
+        "torch": torch.get("__version__", ""),
+        "torch_cuda": torch.get("cuda") or "",
+    }

@@ -1,0 +1,67 @@
+"""Where things are on a host. The plan and the agent both take their paths from here."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from urllib.parse import quote
+
+# Set to the service's working directory. Children inherit it, so it tells whose a process is.
+SERVICE_VARIABLE = "GPUFLEET_SERVICE"
+
+
+class Layout:
+    def __init__(self, prefix: str, user: str, models_dir: str | None = None) -> None:
+        self.prefix = Path(prefix)
+        self.user = user
+        self.marker = self.prefix / "gpufleet.json"
+        self.current = self.prefix / "current"
+        self.releases = self.prefix / "releases"
+        self.stacks = self.prefix / "stacks"
+        self.archives = self.prefix / "archives"
+        self.secrets = self.prefix / "secrets"
+        self.state = self.prefix / "state"
+        self.supervisor = self.prefix / "supervisor"
+        self.logs = self.prefix / "logs"
+        self.var = self.prefix / "var"
+        self.cache = self.prefix / "cache"
+        self.files = self.cache / "files"
+        self.incoming = self.cache / "incoming"
+        self.wheels = self.cache / "wheels"
+        self.scratch = self.cache / "scratch"
+        self.models = Path(models_dir) if models_dir else self.prefix / "models"
+
+    def to_json(self) -> dict[str, str]:
+        return {"prefix": str(self.prefix), "user": self.user, "models_dir": str(self.models)}
+
+    def owned(self) -> list[Path]:
+        """All that gpufleet makes in the prefix, and so all that it may delete."""
+        folders = [self.releases, self.stacks, self.archives, self.secrets, self.state, self.supervisor]
+        return [self.current, *folders, self.logs, self.var, self.cache, self.prefix / "models"]
+
+    def service_files(self, name: str) -> Path:
+        # Through `current`, so that a service's command is the same in every release that leaves it unchanged.
+        return self.current / "services" / name
+
+    def work(self, name: str) -> Path:
+        return self.var / name
+
+    def secret(self, service: str, name: str) -> Path:
+        return self.secrets / service / name
+
+    def started(self, name: str) -> Path:
+        return self.state / f"{name}.json"
+
+    def model(self, model: str, revision: str) -> Path:
+        if model.startswith("/"):
+            return Path(model)
+        # FastChat picks its adapter by the last part of the path, so that is the model's own name.
+        return self.models / model.replace("/", "--") / quote(revision, safe="") / model.rpartition("/")[2]
+
+
+def site_packages(stack: Path, python: str) -> Path:
+    return stack / "lib" / f"python{python}" / "site-packages"
+
+
+def stored(store: Path, sha256: str, name: str) -> Path:
+    """A file's place in a host's cache or in a bundle."""
+    return store / sha256 / name

@@ -1,0 +1,130 @@
+"""Gathers a host's snapshot. It changes nothing."""
+
+from __future__ import annotations
+
+import os
+import platform
+import pwd
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Callable
+
+from . import fingerprint, gpus, model_files, processes, services, systemd
+from .common import Json, at_once, run_script
+from .disk import digest_of, read_record, read_text
+from .layout import Layout, site_packages
+from .prefix import account
+
+# What -march=native depends on. The other flags come and go with kernel and microcode updates.
+_INSTRUCTION_SET = re.compile(r"(avx|amx|sse|ssse|fma|bmi|f16c|aes|vaes|sha|gfni|adx|movbe|popcnt|v?pclmul).*")
+
+
+def _cpu_type() -> str:
+    flags = re.search(r"^flags\s*:(.*)", read_text(Path("/proc/cpuinfo")) or "", re.MULTILINE)
+    return digest_of(sorted(filter(_INSTRUCTION_SET.fullmatch, flags.group(1).split() if flags else [])))
+
+
+def _login() -> tuple[str, str]:
+    try:
+        entry = pwd.getpwuid(os.geteuid())
+    except KeyError:  # containers often run under an id that has no name
+        return os.environ.get("USER", str(os.geteuid())), os.path.expanduser("~")
+    return entry.pw_name, entry.pw_dir
+
+
+def _glibc() -> str | None:
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (ValueError, OSError):
+        return None
+
+
+def _disk(path: Path) -> Json:
+    existing = next(folder for folder in [path, *path.parents] if os.path.exists(folder))
+    return {"path": str(path), "free": shutil.disk_usage(existing).free, "device": existing.stat().st_dev}
+
+
+def _stack(layout: Layout, deep: bool) -> Json | None:
+    folder = (layout.current / "stack").resolve()
+    record = read_record(folder / fingerprint.RECORD)
+    if record is None:
+        return None
+    found = {key: record[key] for key in ("id", "name", "lock_digest", "build")}
+    found.update(fingerprint.compare(folder, record, deep), count=len(record["packages"]))
+    found["extensions"] = fingerprint.extensions([site_packages(folder, record["python"])])
+    if deep:
+        from .stack import prove
+
+        with tempfile.TemporaryDirectory() as home:
+            found["proof"] = prove(folder, record["build"], record["imports"], Path(home))
+    return found
+
+
+def _environment(python: str, deep: bool) -> Json:
+    if shutil.which(python) is None:
+        return {"missing": True}
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    found = run_script(python, "metadata", {}, 60, env=env)
+    found["extensions"] = fingerprint.extensions([Path(entry) for entry in found.pop("path")])
+    if deep:
+        names = {package["name"].lower() for package in found["packages"]}
+        imports = sorted(names & {"torch", "transformers", "deepspeed"})
+        ops = found["extensions"]["ops"] if found["extensions"] else []
+        found["proof"] = run_script(python, "prove", {"imports": imports, "ops": ops}, 300, env=env)
+    return found
+
+
+def snapshot(
+    settings: Json, addresses: list[str], models: Json, archives: list[str], secrets: Json, deep: bool, timeout: float
+) -> Json:
+    """Each part has its own thread, so a hung driver or a dead mount costs that part alone."""
+    root = os.geteuid() == 0
+    login, home = _login()
+    prefix = settings["prefix"] or ("/opt/gpufleet" if root else "~/.local/share/gpufleet")
+    prefix, models_dir = (re.sub("^~", lambda _: home, path) for path in (prefix, settings["models_dir"] or ""))
+    user = settings["user"] or ("gpufleet" if root and settings["managed"] else login)
+    layout = Layout(prefix, user, models_dir)
+    connection = (processes.inherited("SSH_CONNECTION") or "").split()
+    ssh_address = connection[2] if len(connection) == 4 and not settings["local"] else None
+
+    parts: dict[str, Callable[[], Any]] = {
+        "driver": gpus.read,
+        "listeners": processes.listeners,
+        "addresses": lambda: {name: processes.bindable(name) for name in addresses},
+        "disks": lambda: [
+            _disk(path) for path in ([layout.prefix, layout.models] if settings["managed"] else [Path("/")])
+        ],
+        "models": lambda: {
+            **{key: model_files.inspect_model(layout, deep=deep, **model) for key, model in models.items()},
+            **{name: model_files.inspect_archive(layout, name, deep) for name in archives},
+        },
+    }
+    if settings["managed"]:
+        parts.update(
+            installed=lambda: read_record(layout.marker) is not None,
+            release=lambda: read_record(layout.current / "release.json"),
+            stack=lambda: _stack(layout, deep),
+            built_stacks=lambda: [path.parent.name for path in layout.stacks.glob(f"*/{fingerprint.RECORD}")],
+            cached=lambda: [path.parent.name for path in layout.files.glob("*/[!.]*")],
+            services=lambda: services.observe(layout, secrets),
+        )
+    elif settings["python"]:
+        parts["environment"] = lambda: _environment(settings["python"], deep)
+    found, errors = at_once(parts, timeout)
+    entry = account(user)
+    return {
+        **found,
+        "errors": errors,
+        "paths": layout.to_json(),
+        "root": root,
+        "login": login,
+        "login_uid": int(os.environ.get("SUDO_UID", 0)) if root else os.geteuid(),
+        "service_uid": entry.pw_uid if entry else None,
+        "ssh_address": ssh_address,
+        "machine": f"{platform.system()} {platform.machine()}",
+        "glibc": _glibc(),
+        "cpu_type": _cpu_type(),
+        "systemd": systemd.booted(),
+    }

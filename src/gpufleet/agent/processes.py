@@ -1,0 +1,116 @@
+"""What /proc tells of processes and listening sockets."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from .common import Json
+from .disk import read_text
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _words(pid: int, name: str) -> list[str] | None:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace").split("\0")[:-1]
+    except OSError:
+        return None
+
+
+def environment_of(pid: int) -> dict[str, str] | None:
+    """None where the process is gone, or is not ours to read."""
+    words = _words(pid, "environ")
+    return {name: value for name, _, value in (word.partition("=") for word in words)} if words else None
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the name."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def uptime_of(pid: int) -> float | None:
+    fields = _stat(pid)
+    now = float(Path("/proc/uptime").read_text().split()[0])
+    return max(0, now - int(fields[19]) / os.sysconf("SC_CLK_TCK")) if fields else None
+
+
+def inherited(variable: str) -> str | None:
+    """A variable of this process or of its nearest ancestor that has it, since sudo drops most."""
+    pid = os.getpid()
+    while pid > 1:
+        value = (environment_of(pid) or {}).get(variable)
+        if value:
+            return value
+        fields = _stat(pid)
+        pid = int(fields[1]) if fields else 0
+    return None
+
+
+def _address(text: str) -> str:
+    packed = b"".join(struct.pack("=I", int(text[start : start + 8], 16)) for start in range(0, len(text), 8))
+    address = ipaddress.ip_address(packed)
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def _holders(inodes: set[str]) -> dict[str, int]:
+    links = {f"socket:[{inode}]": inode for inode in inodes}
+    found: dict[str, int] = {}
+    for pid in pids():
+        if len(found) == len(links):
+            break
+        with suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError, KeyError):
+                    found.setdefault(links[os.readlink(f"/proc/{pid}/fd/{descriptor}")], pid)
+    return found
+
+
+def _describe(pid: int | None) -> Json:
+    if pid is None:
+        return {}
+    cwd = None
+    with suppress(OSError):
+        cwd = os.readlink(f"/proc/{pid}/cwd")
+    return {"pid": pid, "command": _words(pid, "cmdline") or [], "env": environment_of(pid), "cwd": cwd}
+
+
+def listeners() -> list[Json]:
+    rows = [
+        line.split()
+        for table in ("tcp", "tcp6")
+        for line in (read_text(Path("/proc/net") / table) or "").splitlines()[1:]
+    ]
+    rows = [row for row in rows if row[3] == "0A"]
+    holders = _holders({row[9] for row in rows})
+    return [
+        {
+            "address": _address(row[1].partition(":")[0]),
+            "port": int(row[1].partition(":")[2], 16),
+            "uid": int(row[7]),
+            **_describe(holders.get(row[9])),
+        }
+        for row in rows
+    ]
+
+
+def bindable(name: str) -> Json:
+    """The address of this host that `name` stands for, or why there is none."""
+    try:
+        candidates = sorted(socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
+    except (OSError, UnicodeError):
+        return {"error": f"{name} does not resolve on the host"}
+    for family, kind, _, _, address in candidates:
+        with suppress(OSError), socket.socket(family, kind) as attempt:
+            attempt.bind(address)
+            return {"ip": address[0]}
+    return {"error": f"{name} is not an address of the host"}

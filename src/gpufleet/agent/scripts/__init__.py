@@ -1,0 +1,1 @@
+"""Programs that the agent hands to another interpreter, such as a stack's."""

@@ -1,0 +1,173 @@
+"""Building a stack in its own folder, and restoring one that was changed."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import tarfile
+from pathlib import Path
+
+from . import fingerprint, services
+from .common import SYSTEM_PATH, Failure, Json, run, run_script, say
+from .disk import delete, digest_of, read_record, swap_link, write_record, write_text
+from .layout import Layout, site_packages
+from .prefix import changing
+from .sources import Sources
+from .store import download, path_in
+
+COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
+
+
+def environment(folder: Path, accelerator: str, home: Path) -> dict[str, str]:
+    """What any program of the stack runs with. Nothing of the host's own Python, CUDA or Java shows through."""
+    return {
+        "PATH": f"{folder}/bin:{folder}/cuda/bin:{SYSTEM_PATH}",
+        "HOME": str(home),
+        "LANG": "C.UTF-8",
+        "CUDA_HOME": f"{folder}/cuda",
+        "JAVA_HOME": f"{folder}/lib/jvm",
+        "DS_ACCELERATOR": accelerator,
+        "TORCH_EXTENSIONS_DIR": f"{home}/torch_extensions/{folder.name}",
+        "PYTHONNOUSERSITE": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def prove(folder: Path, build: Json, imports: list[str], home: Path, doing: str = "") -> Json:
+    """Import the stack's packages and load its ops. The result has the error of each that failed."""
+    env = environment(folder, build["accelerator"], home)
+    env.update(TMPDIR=str(home), LOGDIR="", HF_HUB_OFFLINE="1", GRADIO_ANALYTICS_ENABLED="False")
+    arguments = {"imports": imports, "ops": build["ops"]}
+    return run_script(folder / "bin/python", "prove", arguments, 300, env=env, cwd=home, doing=doing)
+
+
+def install(layout: Layout, stack: Json, sources: Json | None) -> None:
+    """Make the stack whole. Without `sources`, its files are in the cache already."""
+    lock = stack["lock"]
+    with changing(layout):
+        if sources:
+            download(layout.files, [lock["installer"], *lock["conda"], *lock["pypi"]], Sources(**sources))
+        builder = _Builder(layout, stack)
+        record = read_record(builder.folder / fingerprint.RECORD)
+        found = fingerprint.compare(builder.folder, record, deep=True) if record else None
+        if found and not found["changes"]:
+            return
+        if found and not any(change["package"] is None for change in found["changes"]):
+            builder.restore({change["package"] for change in found["changes"]})
+        else:
+            builder.build_all()
+        builder.prove_and_record()
+        say(f"stack {stack['id']} is ready")
+        if record:
+            services.restart_users_of(layout, stack["id"])
+
+
+class _Builder:
+    def __init__(self, layout: Layout, stack: Json) -> None:
+        self.layout = layout
+        self.stack = stack
+        self.lock: Json = stack["lock"]
+        self.build: Json = stack["build"]
+        self.folder: Path = layout.stacks / stack["id"]
+        self.env = {
+            **environment(self.folder, self.build["accelerator"], layout.scratch),
+            "TMPDIR": str(layout.scratch),
+            # uv links files from its cache. A lasting cache would share, and later spread, an edit to one of them.
+            "UV_CACHE_DIR": str(layout.scratch / "uv"),
+            "UV_PYTHON": str(self.folder / "bin/python"),
+            "UV_OFFLINE": "1",
+            "UV_NO_CONFIG": "1",
+        }
+
+    def build_all(self) -> None:
+        delete(self.folder)
+        self._install_tools()
+        self._install_packages(self.lock["pypi"])
+
+    def restore(self, names: set[str]) -> None:
+        say(f"restoring {', '.join(sorted(names))}")
+        locked = [package for package in self.lock["pypi"] if package["name"] in names]
+        strays = names - {package["name"] for package in locked}
+        if strays:
+            run([self.folder / "bin/uv", "pip", "uninstall", "--", *sorted(strays)], 600, env=self.env)
+        self._install_packages(locked)
+
+    def prove_and_record(self) -> None:
+        doing = "importing the packages and loading the ops"
+        proof = prove(self.folder, self.build, self.lock["imports"], self.layout.scratch, doing)
+        errors = [f"{name}: {error}" for name, error in {**proof["imports"], **proof["ops"]}.items()]
+        if errors:
+            raise Failure("the stack does not work:\n" + "\n".join(errors), "Check `deepspeed_ops` and the lock.")
+        record = {key: self.stack[key] for key in ("id", "lock_digest", "build")}
+        record.update({key: self.lock[key] for key in ("name", "python", "imports")})
+        write_record(self.folder / fingerprint.RECORD, {**record, **fingerprint.take(self.folder, self.lock["python"])})
+
+    def _install_tools(self) -> None:
+        scratch = self.layout.scratch
+        with tarfile.open(path_in(self.layout.files, self.lock["installer"])) as archive:
+            (scratch / "micromamba").write_bytes(archive.extractfile("bin/micromamba").read())  # type: ignore[union-attr]
+        (scratch / "micromamba").chmod(0o755)
+        urls = [path_in(self.layout.files, package).as_uri() for package in self.lock["conda"]]
+        write_text(scratch / "explicit.txt", "\n".join(["@EXPLICIT", *urls, ""]))
+        options = ["--yes", "--quiet", "--offline", "--no-rc", "--root-prefix", str(scratch / "mamba")]
+        run(
+            [scratch / "micromamba", "create", *options, "--prefix", self.folder, "--file", scratch / "explicit.txt"],
+            1800,
+            env=self.env,
+            doing="installing Python, Java and the compiler",
+        )
+        for name, program in COMPILERS.items():
+            swap_link(self.folder / "bin" / name, f"x86_64-conda-linux-gnu-{program}")
+
+    def _install_packages(self, packages: list[Json]) -> None:
+        wheels = [path_in(self.layout.files, package) for package in packages if package["file"].endswith(".whl")]
+        self._install_wheels(wheels, f"installing {len(wheels)} Python packages")
+        self._link_cuda_home()
+        self._install_wheels([self._wheel_of(package) for package in packages if not package["file"].endswith(".whl")])
+
+    def _install_wheels(self, wheels: list[Path], doing: str = "") -> None:
+        if wheels:
+            command = ["pip", "install", "--no-deps", "--no-index", "--reinstall"]
+            run([self.folder / "bin/uv", *command, *wheels], 3600, env=self.env, doing=doing)
+
+    def _link_cuda_home(self) -> None:
+        """NVIDIA's wheels lack the lib64 folder and the unversioned library names that builds look for."""
+        toolkit = site_packages(self.folder, self.lock["python"]) / self.lock["toolkit"]
+        home = self.folder / "cuda"
+        delete(home)
+        (home / "lib64").mkdir(parents=True)
+        (home / "include").symlink_to(toolkit / "include")
+        for library in sorted((toolkit / "lib").glob("lib*")):
+            for name in {library.name, "".join(library.name.partition(".so")[:2])}:
+                swap_link(home / "lib64" / name, library)
+        # Wrappers, since nvcc looks for its profile beside the path that it was called by.
+        for name in ("nvcc", "cuobjdump"):
+            write_text(home / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(str(toolkit / "bin" / name))} "$@"\n', 0o755)
+
+    def _wheel_of(self, package: Json) -> Path:
+        """Build a source package once for this lock, and DeepSpeed once for each set of ops and hardware too."""
+        build = self.build if package["name"] == "deepspeed" else {}
+        cached: Path = self.layout.wheels / f"{package['name']}-{digest_of([self.stack['lock_digest'], build])}"
+        if not cached.exists():
+            output = self.layout.scratch / cached.name
+            what = " with ".join(filter(None, [package["name"], ", ".join(build.get("ops", []))]))
+            options = ["--wheel", "--no-build-isolation", "--out-dir", str(output)]
+            run(
+                [self.folder / "bin/uv", "build", *options, path_in(self.layout.files, package)],
+                7200,
+                env={**self.env, **(_op_variables(build) if build else {})},
+                cwd=self.layout.scratch,
+                doing=f"building {what}, once",
+            )
+            cached.parent.mkdir(exist_ok=True)
+            os.replace(output, cached)
+        return next(cached.glob("*.whl"))
+
+
+def _op_variables(build: Json) -> dict[str, str]:
+    variables = {f"DS_BUILD_{op.upper()}": "1" for op in build["ops"]}
+    # -g0: debug symbols make the build slower and the wheel many times larger.
+    variables.update(CC="gcc", CXX="g++", CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")
+    if build["architectures"]:
+        variables["TORCH_CUDA_ARCH_LIST"] = ";".join(build["architectures"])
+    return variables

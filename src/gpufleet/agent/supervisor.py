@@ -1,0 +1,161 @@
+"""Services under a supervisord of our own, for hosts without systemd or without root."""
+
+from __future__ import annotations
+
+import http.client
+import os
+import re
+import signal
+import socket
+import time
+import xmlrpc.client
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+from . import processes
+from .common import SYSTEM_PATH, Failure, Json, run, tail
+from .disk import delete, read_record, write_text
+from .layout import SERVICE_VARIABLE, Layout
+from .systemd import RECENT_SECONDS
+
+# A socket's path may have 107 bytes, which a deep prefix exceeds; both ends name it through /proc instead.
+CONFIG = """\
+[supervisord]
+directory=%(here)s
+logfile=%(here)s/supervisord.log
+logfile_maxbytes=5MB
+logfile_backups=2
+pidfile=%(here)s/supervisord.pid
+childlogdir=%(here)s
+
+[unix_http_server]
+file=/proc/self/cwd/supervisor.sock
+
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
+
+[include]
+files=programs/*.conf
+"""
+_STATES = {"RUNNING": "running", "STARTING": "running", "BACKOFF": "restarting", "EXITED": "restarting"}
+
+
+def _end_of(path: Path, size: int) -> str:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def _wait_until(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise Failure(f"{what} within 60 s")
+        time.sleep(0.1)
+
+
+class Supervisor:
+    name = "supervisor"
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.folder = layout.supervisor
+
+    def definition(self, service: str) -> Path:
+        return self.folder / "programs" / f"{service}.conf"
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        folder = os.open(self.folder, os.O_RDONLY)
+        connection = http.client.HTTPConnection("supervisor")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        try:
+            connection.sock.settimeout(90)
+            connection.sock.connect(f"/proc/self/fd/{folder}/supervisor.sock")
+            connection.request("POST", "/RPC2", xmlrpc.client.dumps(arguments, f"supervisor.{method}").encode())
+            return xmlrpc.client.loads(connection.getresponse().read())[0][0]
+        finally:
+            connection.close()
+            os.close(folder)
+
+    def _programs(self) -> dict[str, Json] | None:
+        """None where supervisord is not running."""
+        try:
+            return {program["name"]: program for program in self._call("getAllProcessInfo")}
+        except (FileNotFoundError, ConnectionError, xmlrpc.client.Fault):
+            return None
+
+    def observe(self) -> dict[str, Json]:
+        names = [path.stem for path in sorted(self.folder.glob("programs/*.conf"))]
+        programs = (self._programs() if names else None) or {}
+        found = {}
+        for name in names:
+            program = programs.get(name, {})
+            state = _STATES.get(program.get("statename", ""), "stopped")
+            pid = program["pid"] if state == "running" else None
+            found[name] = {"state": state, "pid": pid, "exits": self._recent_exits(name), "enabled": True}
+        return found
+
+    def _recent_exits(self, service: str) -> list[str]:
+        started = (read_record(self.layout.started(service)) or {}).get("time", 0)
+        since = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(max(int(started), time.time() - RECENT_SECONDS)))
+        pattern = rf"^(\S+ [\d:]+),\d+ \w+ exited: {re.escape(service)} \(([^;]+);"
+        log = _end_of(self.folder / "supervisord.log", 1 << 18)
+        return [reason for when, reason in re.findall(pattern, log, re.MULTILINE) if when >= since]
+
+    def start(self, service: str, definition: str) -> None:
+        self.layout.logs.mkdir(mode=0o750, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        write_text(self.definition(service), definition)
+        if self._programs() is None:
+            self._start_daemon()
+        self._forget(service)
+        self._call("reloadConfig")
+        self._call("addProcessGroup", service)
+        self._call("startProcess", service, False)
+
+    def _start_daemon(self) -> None:
+        write_text(self.folder / "supervisord.conf", CONFIG)
+        # Services inherit this, so it holds no proxy or secret of the login. Containers find the driver by the path.
+        env = {"PATH": SYSTEM_PATH, "TZ": "UTC", "LANG": "C.UTF-8", "PYTHONNOUSERSITE": "1"}
+        env.update({name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ})
+        program = (self.layout.current / "stack/bin/supervisord").resolve()
+        run([program, "--configuration", self.folder / "supervisord.conf"], 60, env=env, cwd=self.folder)
+        _wait_until(lambda: self._programs() is not None, "supervisord did not answer")
+
+    def _forget(self, service: str) -> None:
+        self.stop(service)
+        if service in (self._programs() or {}):
+            self._call("removeProcessGroup", service)
+
+    def stop(self, service: str) -> None:
+        if service in (self._programs() or {}):
+            self._call("stopProcessGroup", service, True)
+        _wait_until(lambda: not self._kill_leftovers(service), f"the processes of {service} did not end")
+
+    def _kill_leftovers(self, service: str) -> bool:
+        """supervisord has no cgroup, so children can outlive a service, and services a killed supervisord."""
+        mark = str(self.layout.work(service))
+        found = [pid for pid in processes.pids() if (processes.environment_of(pid) or {}).get(SERVICE_VARIABLE) == mark]
+        for pid in found:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return bool(found)
+
+    def remove(self, service: str) -> None:
+        self._forget(service)
+        delete(self.definition(service))
+
+    def log(self, service: str, lines: int) -> str:
+        path = self.layout.logs / f"{service}.log"
+        return tail("".join(_end_of(file, 2000 * lines) for file in (Path(f"{path}.1"), path)), lines)
+
+    def quit_if_idle(self) -> None:
+        programs = self._programs()
+        if programs is not None and not any(program["statename"] in _STATES for program in programs.values()):
+            pid = self._call("getPID")
+            self._call("shutdown")
+            _wait_until(lambda: processes.environment_of(pid) is None, "supervisord did not end")

@@ -1,0 +1,92 @@
+"""Services under systemd. The journal keeps and rotates their logs."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from .common import Failure, Json, run
+from .disk import delete, read_text, write_text
+from .layout import Layout
+
+UNITS = Path("/etc/systemd/system")
+RECENT_SECONDS = 600
+_PROPERTIES = "Id,ActiveState,SubState,MainPID,NRestarts,UnitFileState,DropInPaths,Environment"
+
+
+def booted() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def unit_name(service: str) -> str:
+    return f"gpufleet-{service}.service"
+
+
+def _systemctl(*arguments: str) -> str:
+    return run(["systemctl", *arguments], 120)
+
+
+class Systemd:
+    name = "systemd"
+
+    def __init__(self, layout: Layout) -> None:
+        self.owner_line = f"X-GpufleetPrefix={layout.prefix}"
+
+    def definition(self, service: str) -> Path:
+        return UNITS / unit_name(service)
+
+    def _is_ours(self, unit: Path) -> bool:
+        return self.owner_line in (read_text(unit) or "").splitlines()
+
+    def observe(self) -> dict[str, Json]:
+        units = [unit.name for unit in sorted(UNITS.glob(unit_name("*"))) if self._is_ours(unit)] if booted() else []
+        found = {}
+        for block in _systemctl("show", f"--property={_PROPERTIES}", *units).strip().split("\n\n") if units else []:
+            unit = {name: value for name, _, value in (line.partition("=") for line in block.splitlines())}
+            pid = int(unit["MainPID"]) if unit["ActiveState"] == "active" else 0
+            restarting = unit["ActiveState"] == "activating"
+            exits = int(unit.get("NRestarts", 0)) + restarting
+            found[unit["Id"][len("gpufleet-") : -len(".service")]] = {
+                "state": "running" if pid else "restarting" if restarting else "stopped",
+                "pid": pid or None,
+                "exits": self._recent_exits(unit["Id"])[-exits:] if exits else [],
+                "enabled": unit["UnitFileState"] == "enabled",
+                "overrides": [path for path in unit["DropInPaths"].split() if f"/{unit['Id']}.d/" in path],
+                "configured_env": dict(word.partition("=")[::2] for word in shlex.split(unit["Environment"])),
+            }
+        return found
+
+    @staticmethod
+    def _recent_exits(unit: str) -> list[str]:
+        lines = run(["journalctl", "--quiet", "--output=cat", f"--since=-{RECENT_SECONDS}s", f"UNIT={unit}"], 30)
+        exits, reason = [], "exit status 0"
+        for line in lines.splitlines():
+            if "Main process exited, " in line:
+                reason = line.partition("Main process exited, ")[2]
+            elif "Failed with result" in line or "Deactivated successfully" in line or "Succeeded" in line:
+                exits.append(reason)
+                reason = "exit status 0"
+        return exits
+
+    def start(self, service: str, definition: str) -> None:
+        unit = self.definition(service)
+        if unit.exists() and "X-GpufleetPrefix=" in (read_text(unit) or "") and not self._is_ours(unit):
+            raise Failure(
+                f"{unit} belongs to an installation in another prefix", "Remove that one, or rename the service."
+            )
+        write_text(unit, definition)
+        _systemctl("enable", unit.name)  # which also reloads
+        _systemctl("restart", unit.name)
+
+    def stop(self, service: str) -> None:
+        _systemctl("stop", unit_name(service))
+
+    def remove(self, service: str) -> None:
+        _systemctl("disable", "--now", unit_name(service))
+        if "failed" in _systemctl("show", "--property=ActiveState", unit_name(service)):
+            _systemctl("reset-failed", unit_name(service))
+        delete(self.definition(service))
+        _systemctl("daemon-reload")
+
+    def log(self, service: str, lines: int) -> str:
+        return run(["journalctl", "--quiet", "--all", "--output=cat", f"--lines={lines}", "-u", unit_name(service)], 30)

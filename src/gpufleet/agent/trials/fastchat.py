@@ -1,0 +1,137 @@
+"""Calls to FastChat. None changes the registry: /v1/models and refresh_all_workers would drop silent workers."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+from pathlib import Path
+from typing import Iterator
+
+from ..common import Failure, Json
+from .web import LIMIT, fetch, opened, parse, refusal
+
+CALL_SECONDS = 5
+# Workers come back to a restarted controller at their next heartbeat, which the plan sets well below this.
+REJOIN_SECONDS = 15
+TOKENS = 12
+
+
+def _post(url: str, timeout: float) -> Json:
+    result: Json = parse(url, *fetch(url, timeout, "POST"))
+    return result
+
+
+def controller(url: str, timeout: float) -> Json:
+    return {"models": _post(f"{url}/list_models", timeout)["models"]}
+
+
+def worker(url: str, timeout: float) -> Json:
+    status = _post(f"{url}/worker_get_status", timeout)
+    return {"models": status["model_names"], "queue": status["queue_length"]}
+
+
+def registry(url: str, expected: list[str], timeout: float) -> Json:
+    """`workers` maps addresses to models. It is None for a stock controller, which lists only models."""
+    deadline = time.monotonic() + timeout
+    while True:
+        status, text = fetch(f"{url}/gpufleet/workers", CALL_SECONDS)
+        if status == 404:
+            return {"workers": None, **controller(url, CALL_SECONDS)}
+        reply = parse(url, status, text)
+        # A worker that is listed with no models has said goodbye.
+        workers = {address: models for address, models in reply["workers"].items() if models}
+        if set(expected) <= set(workers) or reply["uptime"] > REJOIN_SECONDS or time.monotonic() > deadline:
+            return {"workers": workers, "models": sorted({model for models in workers.values() for model in models})}
+        time.sleep(0.5)
+
+
+def reaches_controller(url: str, timeout: float) -> Json:
+    try:
+        controller(url, timeout)
+    except Failure as failure:
+        # A controller starts in seconds, so there is no use in waiting as long as for a model.
+        return {"error": f"its controller cannot be reached: {failure.message}", "patience": 60}
+    return {}
+
+
+def joined(url: str, controller_url: str, timeout: float) -> Json:
+    """The worker answers, and its controller lists it."""
+    reached = reaches_controller(controller_url, timeout)
+    if reached:
+        return reached
+    listed = registry(controller_url, [], timeout)
+    models = worker(url, timeout)["models"]
+    if not (set(models) <= set(listed["models"]) if listed["workers"] is None else url in listed["workers"]):
+        raise Failure("its controller does not list it")
+    return {}
+
+
+def _frames(response: http.client.HTTPResponse, separator: bytes, deadline: float) -> Iterator[bytes]:
+    buffer = b""
+    for block in iter(lambda: response.read1(1 << 16), b""):
+        if time.monotonic() > deadline or len(buffer) > LIMIT:
+            raise Failure("the stream does not end")
+        *frames, buffer = (buffer + block).split(separator)
+        yield from frames
+
+
+def _event(frame: bytes) -> Json:
+    event: Json = json.loads(frame)
+    if event.get("error_code"):  # FastChat sends a model's errors under HTTP 200
+        raise Failure(f"error {event['error_code']} inside the stream: {' '.join(event['text'].split())[-300:]}")
+    return event
+
+
+def _outcome(text: str, finish: str | None, broke: str | None) -> Json:
+    if broke is None and finish not in ("stop", "length"):
+        broke = "the stream ended with no finish_reason"
+    return {"text": text, "error": f"{broke}, after {text!r}" if broke and text else broke}
+
+
+def generate(url: str, prompt: str, timeout: float) -> Json:
+    body = {"prompt": prompt, "temperature": 0, "max_new_tokens": TOKENS, "echo": False}
+    text, finish, deadline = "", None, time.monotonic() + timeout
+    try:
+        with opened(f"{url}/worker_generate_stream", timeout, "POST", body) as response:
+            if response.status != 200:
+                raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
+            for event in map(_event, _frames(response, b"\0", deadline)):
+                text, finish = event["text"], event.get("finish_reason")
+    except Failure as failure:
+        return _outcome(text, finish, failure.message)
+    return _outcome(text, finish, None)
+
+
+def api_stream(
+    url: str, controller_url: str, model: str, workers: list[str], prompt: str, key: Json | None, timeout: float
+) -> Json:
+    """Stream through the API, unless the controller might send the prompt to a stranger or to a dead worker."""
+    try:
+        listed = registry(controller_url, workers, REJOIN_SECONDS)
+        if model not in listed["models"]:
+            raise Failure("the controller has no worker for it")
+        serving = [address for address, models in (listed["workers"] or {}).items() if model in models]
+        for address in serving if listed["workers"] is not None else workers:
+            if address not in workers:
+                raise Failure(f"the controller might send it to {address}")
+            worker(address, CALL_SECONDS)
+    except Failure as failure:
+        return {"untried": failure.message}
+
+    token = (key.get("value") or Path(key["file"]).read_text()) if key else None
+    body = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": TOKENS, "stream": True}
+    wait = timeout - REJOIN_SECONDS
+    text, finish, deadline = "", None, time.monotonic() + wait
+    try:
+        with opened(f"{url}/v1/completions", wait, "POST", body, token) as response:
+            if response.status != 200:
+                raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
+            for frame in _frames(response, b"\n\n", deadline):
+                if frame == b"data: [DONE]":
+                    return _outcome(text, finish, None)
+                choice = _event(frame[len(b"data: ") :])["choices"][0]
+                text, finish = text + (choice.get("text") or ""), choice.get("finish_reason") or finish
+    except Failure as failure:
+        return _outcome(text, finish, failure.message)
+    return _outcome(text, finish, "the stream ended with no [DONE]")

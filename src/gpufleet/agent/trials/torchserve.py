@@ -1,0 +1,131 @@
+"""Calls to TorchServe. /ping is asked only to try the key: it says Healthy with no working model."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from ..common import Failure, Json, run
+from ..disk import read_text
+from .web import fetch, parse, refusal
+
+CALL_SECONDS = 10
+
+
+class _Client:
+    def __init__(self, management: str, key_file: str | None) -> None:
+        self.management = management
+        self.key_file = key_file
+        self.renewed: set[str] = set()
+
+    def _keys(self) -> Json:
+        try:
+            keys: Json = json.loads(read_text(Path(self.key_file)) or "{}") if self.key_file else {}
+        except (PermissionError, ValueError):
+            return {}
+        return keys
+
+    def key(self, kind: str) -> str | None:
+        """Renewing a key ends the old one, so only a key that has expired already is renewed."""
+        keys = self._keys()
+        if kind not in keys:
+            return None
+        # Both are UTC in ISO 8601, so they compare as text.
+        if keys[kind]["expiration time"].rstrip("Z") <= time.strftime("%Y-%m-%dT%H:%M:%S.999", time.gmtime()):
+            fetch(f"{self.management}/token?type={kind}", CALL_SECONDS, token=keys["API"]["key"])
+            self.renewed.add(kind)
+            keys = self._keys()
+        return str(keys[kind]["key"])
+
+    def call(self, kind: str, url: str, timeout: float, method: str = "GET", body: Any = None) -> tuple[int, str]:
+        for _ in range(2):  # it may expire between reading and use
+            status, text = fetch(url, timeout, method, body, self.key(kind))
+            if status != 400 or "Token Auth" not in text:
+                return status, text
+        raise _KeyRefused(f"it refuses the {kind} key in {self.key_file}" if self._keys() else "its key cannot be read")
+
+
+class _KeyRefused(Failure):
+    pass
+
+
+def _describe(client: _Client, name: str) -> Json:
+    url = f"{client.management}/models/{name}"
+    status, text = client.call("management", url, CALL_SECONDS)
+    if status == 404:
+        return {"registered": False, "wanted": 0, "workers": []}
+    model = parse(url, status, text)[0]
+    return {
+        "registered": True,
+        "wanted": model["minWorkers"],
+        "workers": [entry["status"] for entry in model["workers"]],
+    }
+
+
+def _predict(client: _Client, url: str, sample: Json, timeout: float) -> Json:
+    body = base64.b64decode(sample["base64"]) if "base64" in sample else sample["json"]
+    try:
+        status, text = client.call("inference", url, timeout, "POST", body)
+    except _KeyRefused:
+        raise
+    except Failure as failure:
+        return {"error": failure.message}
+    if status != 200:
+        return {"error": refusal(url, status, text).message}
+    if sample["expect"] not in text:
+        return {"error": f"it answered {text[:200]!r}, which lacks {sample['expect']!r}"}
+    return {"error": None}
+
+
+def examine(url: str, management: str, key_file: str | None, samples: Json, timeout: float) -> Json:
+    """Each model's workers and, where one is READY and the model has a sample, a prediction."""
+    client = _Client(management, key_file)
+    deadline = time.monotonic() + timeout
+    try:
+        client.call("inference", f"{url}/ping", CALL_SECONDS)
+        client.call("management", f"{management}/models", CALL_SECONDS)
+        models = {name: _describe(client, name) for name in samples}
+        for name, model in models.items():
+            if samples[name] and "READY" in model["workers"]:
+                remaining = max(1, deadline - time.monotonic())
+                model["prediction"] = _predict(client, f"{url}/predictions/{name}", samples[name], remaining)
+    except _KeyRefused as refused:
+        return {"key_refused": refused.message, "models": {}}
+    open_to_all = fetch(f"{url}/ping", CALL_SECONDS)[0] != 400
+    return {"key_refused": None, "renewed": sorted(client.renewed), "open": open_to_all, "models": models}
+
+
+def ready(timeout: float, **arguments: Any) -> Json:
+    found = examine(timeout=timeout, **arguments)
+    if found["key_refused"]:
+        raise Failure(found["key_refused"])
+    for name, model in found["models"].items():
+        if not model["registered"]:  # archives are read before the ports open, so this will not change
+            return {"error": f"TorchServe could not read the archive of {name}", "patience": 0}
+        if model["workers"].count("READY") < max(1, model["wanted"]):
+            raise Failure(f"the workers of {name} are not READY")
+        if model.get("prediction", {}).get("error"):
+            return {"error": f"{name} fails its sample: {model['prediction']['error']}", "patience": 0}
+    return {}
+
+
+def key(management: str, key_file: str | None, kind: str, timeout: float) -> Json:
+    client = _Client(management, key_file)
+    client.call("management", f"{management}/models", timeout)
+    return {"key": client.key(kind)}
+
+
+def java(program: str, timeout: float) -> Json:
+    output = run([program, "-XX:-UsePerfData", "-version"], timeout)
+    version = re.search(r'version "(?:1\.)?(\d+)', output)
+    if version is None:
+        raise Failure(f"{program} names no version")
+    return {"major": int(version.group(1))}
+
+
+def snapshots(folder: str, timeout: float) -> Json:
+    return {"files": sorted(path.name for path in Path(folder).glob("*.cfg"))}

@@ -1,0 +1,68 @@
+"""HTTP calls that never go through a proxy, and say plainly why they failed."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import socket
+from contextlib import contextmanager
+from typing import Any, Iterator
+from urllib.parse import urlsplit
+
+from ..common import Failure, Json
+
+LIMIT = 4 << 20
+
+
+@contextmanager
+def opened(
+    url: str, timeout: float, method: str = "GET", body: Any = None, token: str | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """`body` is bytes, sent as they are, or else a value to send as JSON."""
+    parts = urlsplit(url)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    if body is not None and not isinstance(body, bytes):
+        body, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
+    connection = http.client.HTTPConnection(parts.hostname or "", parts.port, timeout=timeout)
+    try:
+        try:
+            connection.connect()
+        except socket.timeout:
+            raise Failure(
+                f"no connection to {parts.netloc} within {timeout:.0f} s, as if a firewall drops it"
+            ) from None
+        except OSError as error:
+            raise Failure(f"no connection to {parts.netloc}: {error.strerror or error}") from None
+        connection.request(method, f"{parts.path}?{parts.query}".rstrip("?"), body, headers)
+        yield connection.getresponse()
+    except socket.timeout:
+        raise Failure(f"{parts.netloc} took the call, then was silent for {timeout:.0f} s") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise Failure(f"the connection to {parts.netloc} broke off ({type(error).__name__})") from None
+    finally:
+        connection.close()
+
+
+def fetch(url: str, timeout: float, method: str = "GET", body: Any = None, token: str | None = None) -> tuple[int, str]:
+    with opened(url, timeout, method, body, token) as response:
+        return response.status, response.read(LIMIT).decode(errors="replace")
+
+
+def refusal(url: str, status: int, text: str) -> Failure:
+    return Failure(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
+
+
+def parse(url: str, status: int, text: str) -> Any:
+    if status != 200:
+        raise refusal(url, status, text)
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise Failure(f"{url} gave no JSON, so another program may have the port") from None
+
+
+def answers(url: str, timeout: float, statuses: list[int]) -> Json:
+    status, text = fetch(url, timeout)
+    if status not in statuses:
+        raise refusal(url, status, text)
+    return {}
