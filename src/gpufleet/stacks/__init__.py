@@ -1,0 +1,1 @@
+"""Stack locks, and bundles of what they name."""

@@ -1,0 +1,61 @@
+"""A folder on the control machine with all that hosts without internet install."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gpufleet.agent.common import Failure, say
+from gpufleet.agent.disk import delete, digest_of, read_record, sha256_file, write_record
+from gpufleet.agent.models import as_stored, fetch
+from gpufleet.agent.sources import Sources
+from gpufleet.agent.store import download, path_in
+from gpufleet.fleet.settings import ModelRef
+from gpufleet.stacks import origins
+from gpufleet.stacks.lock import Lock
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = folder / "files"
+        self._index = folder / "bundle.json"
+        self._models: dict[str, Any] = (read_record(self._index) or {}).get("models", {})
+
+    def path(self, file: dict[str, Any]) -> Path:
+        return path_in(self.files, file)
+
+    def manifest(self, model: ModelRef) -> dict[str, Any] | None:
+        """None unless every file of the model is here."""
+        found: dict[str, Any] | None = self._models.get(model.label)
+        return found if found and all(self.path(file).is_file() for file in as_stored(found)) else None
+
+    def has_stack(self, lock: Lock) -> bool:
+        return all(self.path(package.model_dump()).is_file() for package in lock.packages)
+
+    def add_stack(self, lock: Lock) -> None:
+        self._save()
+        download(self.files, [package.model_dump() for package in lock.packages], Sources(**origins.sources({})))
+        say(f"stack {lock.name}: {len(lock.packages)} packages, verified")
+
+    def add_model(self, model: ModelRef, env: Mapping[str, str]) -> None:
+        """A model stays at the commit at which it was first gathered, so that all hosts get the same one."""
+        manifest = self.manifest(model)
+        if not manifest or any(sha256_file(self.path(file)) != file["sha256"] for file in as_stored(manifest)):
+            draft = self.folder / f".partial-{digest_of(model.label)}"
+            revision = self._models.get(model.label, {}).get("commit", model.revision)
+            manifest = fetch(sys.executable, model.model, revision, draft, Sources(**origins.sources(env)).env)
+            for file in as_stored(manifest):
+                self.path(file).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(draft / file["path"], self.path(file))
+            self._models[model.label] = manifest | model.to_json()
+            self._save()
+            delete(draft)
+        say(f"model {model.label}: commit {manifest['commit']}, verified")
+
+    def _save(self) -> None:
+        try:
+            write_record(self._index, {"models": self._models})
+        except OSError as error:
+            raise Failure(f"cannot write to {self.folder}: {error.strerror}", "Choose another folder.") from None

@@ -1,0 +1,25 @@
+"""Where packages come from when the user has set nothing else."""
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from uv import find_uv_bin
+
+from gpufleet.agent.common import run
+
+
+@cache
+def _defaults() -> dict[str, str]:
+    """Asked of uv and rattler, which own these addresses."""
+    from rattler import Channel
+
+    options = ["--emit-index-url", "--no-config", "--no-cache", "--offline", "--python", sys.executable]
+    output = run([find_uv_bin(), "pip", "compile", "-", "--no-header", *options], 60, env={})
+    return {"index": output.partition("--index-url ")[2].split()[0], "channel": Channel("conda-forge").base_url}
+
+
+def sources(env: Mapping[str, str]) -> dict[str, Any]:
+    """The arguments of agent.sources.Sources."""
+    return {**_defaults(), "env": dict(env)}
