@@ -1,0 +1,1 @@
+"""The inventory as typed, validated settings."""

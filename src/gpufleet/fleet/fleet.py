@@ -1,0 +1,163 @@
+"""The whole inventory: who calls whom, and the rules that span services and hosts."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpufleet.errors import UsageError, suggest
+from gpufleet.fleet.host import FleetHost, Mistake, parse_host
+from gpufleet.fleet.settings import Invalid, Secret, is_loopback, is_wildcard
+from gpufleet.services.base import Declared, Directory
+from gpufleet.stacks.lock import Lock, load_locks
+
+
+class InventoryError(UsageError):
+    def __init__(self, mistakes: Iterable[Mistake]) -> None:
+        self.mistakes = list(mistakes)
+        super().__init__("\n".join(["the inventory cannot be used", *map(str, self.mistakes)]))
+
+
+@dataclass(frozen=True)
+class Fleet:
+    workspace: Path
+    hosts: dict[str, FleetHost]
+    services: dict[str, list[Declared]]
+    locks: dict[str, Lock]
+
+    def with_peers(self, names: Collection[str]) -> list[str]:
+        """Those hosts, and the ones whose services call theirs or are called by them."""
+        found = {
+            peer.host for name in names for service in self.services[name] for peer in service.callers + service.callees
+        }
+        return [name for name in self.hosts if name in names or name in found]
+
+    def with_addresses(self, names: Collection[str]) -> list[str]:
+        """Those hosts, and the ones that must be asked for an address before they can be planned."""
+        found = {
+            peer.host
+            for name in names
+            for service in self.services[name]
+            for peer in service.spec.waits_for(service.callees)
+            if not self.hosts[peer.host].settings.address
+        }
+        return [name for name in self.hosts if name in names or name in found]
+
+    def candidate_locks(self, host: FleetHost) -> list[Lock]:
+        """The stacks that the host may get, best first."""
+        if host.settings.stack != "auto":
+            return [self.locks[host.settings.stack]]
+        automatic = [lock for lock in self.locks.values() if lock.automatic]
+        return sorted(automatic, key=lambda lock: lock.least_driver, reverse=True)
+
+    def read_secret(self, host: str, key: str, secret: Secret) -> str:
+        try:
+            return secret.read(self.workspace)
+        except Invalid as error:
+            raise InventoryError([Mistake(host, key, str(error), error.fix)]) from None
+
+    def service_secrets(self, host: str) -> dict[str, dict[str, str]]:
+        """The values, by service and key."""
+        return {
+            service.name: {
+                key: self.read_secret(host, f"{service.place}.{key}", secret)
+                for key, secret in service.spec.secrets().items()
+            }
+            for service in self.services[host]
+        }
+
+    def download_env(self, host: FleetHost) -> dict[str, str]:
+        """What the host's downloads run with, secrets included."""
+        env = {
+            name: self.read_secret(host.name, f"download_env.{name}", value) if isinstance(value, Secret) else value
+            for name, value in host.settings.download_env.items()
+        }
+        return env | self.hub_env(host)
+
+    def hub_env(self, host: FleetHost) -> dict[str, str]:
+        token = host.settings.hub_token
+        return {"HF_TOKEN": self.read_secret(host.name, "hub_token", token)} if token else {}
+
+
+def build_fleet(data: Mapping[str, Mapping[str, Any]], workspace: Path, check_ids: Collection[str]) -> Fleet:
+    """Validate each host's data, and report every mistake at once."""
+    mistakes: list[Mistake] = []
+    hosts = {name: parse_host(name, values, mistakes) for name, values in data.items()}
+    services = {
+        name: [Declared(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
+        for name, host in hosts.items()
+    }
+    fleet = Fleet(workspace, hosts, services, load_locks(workspace))
+    # A service that did not parse is absent, and its peers would be blamed for that.
+    if not mistakes:
+        mistakes += _link(fleet)
+    for host in hosts.values():
+        mistakes += _unknown_names(fleet, host, check_ids)
+        mistakes += _clashes(host)
+        mistakes += _unreachable_address(fleet, host)
+    if mistakes:
+        raise InventoryError(mistakes)
+    return fleet
+
+
+def _link(fleet: Fleet) -> Iterator[Mistake]:
+    everything = [service for services in fleet.services.values() for service in services]
+    directory: Directory = defaultdict(list)
+    for service in everything:
+        directory[type(service.spec)].append(service)
+    for service in everything:
+        try:
+            service.spec.verify(service)
+            service.callees += service.spec.callees(service, directory)
+        except Invalid as error:
+            yield Mistake(service.host, f"{service.place}.{error.key}".strip("."), str(error), error.fix)
+        for callee in service.callees:
+            callee.callers.append(service)
+
+
+def _unknown_names(fleet: Fleet, host: FleetHost, check_ids: Collection[str]) -> Iterator[Mistake]:
+    settings = host.settings
+    for check_id in settings.ignore_checks:
+        if check_id not in check_ids:
+            yield Mistake(host.name, "ignore_checks", f"unknown check {check_id!r}", suggest(check_id, check_ids))
+    if settings.stack not in ("auto", *fleet.locks):
+        fix = suggest(settings.stack, ["auto", *fleet.locks])
+        yield Mistake(host.name, "stack", f"unknown stack {settings.stack!r}", fix)
+        return
+    ops = {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cpu"]}
+    if settings.device != "cpu":
+        ops |= {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cuda"]}
+    for op in settings.deepspeed_ops or []:
+        if op not in ops:
+            yield Mistake(host.name, "deepspeed_ops", f"no op {op!r} for device {settings.device!r}", suggest(op, ops))
+
+
+def _clashes(host: FleetHost) -> Iterator[Mistake]:
+    names: dict[str, str] = {}
+    ports: dict[int, str] = {}
+    for place, service in host.services.items():
+        if names.setdefault(service.name, place) != place:
+            message = f"the name {service.name!r} is used twice, also by {names[service.name]}"
+            yield Mistake(host.name, f"{place}.name", message, "Give each service of a host its own name.")
+        for key, port in service.fixed_ports().items():
+            if ports.setdefault(port, f"{place}.{key}") != f"{place}.{key}":
+                message = f"port {port} is used twice, also by {ports[port]}"
+                yield Mistake(host.name, f"{place}.{key}", message, "Give one of them another port.")
+        if host.settings.device == "cpu" and (given := service.gpu_request().given_as):
+            yield Mistake(
+                host.name, f"{place}.{given}", 'the host has "device": "cpu"', f"Remove {given}, or change device."
+            )
+
+
+def _unreachable_address(fleet: Fleet, host: FleetHost) -> Iterator[Mistake]:
+    address = host.settings.address
+    fix = "Set address to the one that the other hosts reach it at."
+    if address and is_wildcard(address):
+        yield Mistake(host.name, "address", f"nobody can call {address}", fix)
+    elif is_loopback(address) if address else host.local:
+        for service in fleet.services[host.name]:
+            if caller := next((caller for caller in service.callers if caller.host != host.name), None):
+                message = f"{address or '127.0.0.1'} is a loopback address, but {caller.host} must reach {service.name}"
+                yield Mistake(host.name, "address", message, fix)
+                return

@@ -1,0 +1,160 @@
+"""One host's keys."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError
+
+from gpufleet.fleet.settings import Address, Invalid, LocalPath, Secret, Settings, Text, Variable, matching
+from gpufleet.services import KINDS
+from gpufleet.services.base import Service
+
+
+def _plain_folder(value: str) -> str:
+    path = Path(value)
+    # Compilers, shebang lines and Java's class path each break on other characters.
+    if not re.fullmatch(r"(~/)?[A-Za-z0-9_./+@-]+", value) or ".." in path.parts:
+        raise Invalid(f"{value!r} is not allowed", "Choose a path of letters, digits and _ . / + @ -, with no spaces.")
+    if not value.startswith(("/", "~/")) or len(path.parts) < 2:
+        raise Invalid(f"{value!r} is not an absolute folder", "Give one such as /srv/gpufleet or ~/gpufleet.")
+    return str(path)
+
+
+def _secret_or_text(value: Any) -> Any:
+    return Secret.model_validate(value) if isinstance(value, dict) else str(value)
+
+
+class HostSettings(Settings):
+    stack: str = "auto"
+    device: Literal["cuda", "cpu", "auto"] = "cuda"
+    address: Address | None = None
+    prefix: Annotated[LocalPath, AfterValidator(_plain_folder)] | None = None
+    user: Annotated[str, matching(r"\w[\w.@-]*", "Give a user's name.")] | None = None
+    service_manager: Literal["auto", "systemd", "supervisor"] = "auto"
+    deepspeed_ops: list[str] | None = None
+    hub_token: Secret | None = None
+    models_dir: Annotated[LocalPath, matching(r"~?/.+", "Give an absolute folder on the host.")] | None = None
+    bundle: LocalPath | None = None
+    download_env: dict[Variable, Annotated[Secret | Text, BeforeValidator(_secret_or_text)]] = {}
+    maintenance: bool = False
+    managed: bool = True
+    python: LocalPath | None = None
+    ignore_checks: list[str] = []
+    own_keys: list[str] = []
+
+
+@dataclass(frozen=True)
+class Mistake:
+    host: str
+    key: str
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.key}: {self.message}\n  fix: {self.fix}"
+
+
+@dataclass(frozen=True, eq=False)
+class FleetHost:
+    name: str
+    settings: HostSettings
+    services: dict[str, Service]
+    """By their place in the inventory, such as "fastchat_workers[0]"."""
+
+    @property
+    def local(self) -> bool:
+        return self.name == "@local"
+
+    @property
+    def deployed(self) -> bool:
+        return self.settings.managed and not self.settings.maintenance
+
+
+def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[Mistake]:
+    for detail in error.errors():
+        steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in detail["loc"] if step != "[key]"]
+        key = place + "".join(steps)
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, Invalid):
+            yield Mistake(host, f"{key}.{cause.key}".strip("."), str(cause), cause.fix)
+        elif detail["type"] == "missing":
+            yield Mistake(host, key.strip("."), "it is missing", "Add it.")
+        else:
+            # Only a word from a fixed set is quoted: any other value could be a secret in the wrong place.
+            found = repr(detail["input"]) if detail["type"] == "literal_error" else type(detail["input"]).__name__
+            wanted = re.sub(r" or instance of \w+|, unable to .*", "", detail["msg"]).replace("Input should be", "Give")
+            yield Mistake(host, key.strip("."), f"{found} is not allowed here", f"{wanted}.")
+
+
+def _edits(a: str, b: str) -> int:
+    """Edit distance, in which swapping two neighbours is one edit."""
+    rows = [list(range(len(b) + 1))]
+    for i, x in enumerate(a, 1):
+        row = [i]
+        for j, y in enumerate(b, 1):
+            row.append(min(rows[-1][j] + 1, row[-1] + 1, rows[-1][j - 1] + (x != y)))
+            if i > 1 and j > 1 and x == b[j - 2] and a[i - 2] == y:
+                row[j] = min(row[j], rows[-2][j - 2] + 1)
+        rows.append(row)
+    return rows[-1][-1]
+
+
+def _would_suit(key: str, value: object) -> bool:
+    if key not in HostSettings.model_fields:
+        return isinstance(value, dict | list | tuple)
+    if key == "stack":
+        return isinstance(value, str) and re.match(r"auto$|cu\d", value) is not None
+    try:
+        HostSettings.model_validate({key: value})
+    except ValidationError:
+        return key == "hub_token"
+    return True
+
+
+def _meant(key: str, value: object, known: list[str]) -> str | None:
+    """The key that `key` misspells. It must be close and its value must suit, so "manager": "Ada" is the user's own."""
+    for candidate in known:
+        allowed = 1 if len(candidate) < 10 else 2
+        close = abs(len(key) - len(candidate)) <= allowed and _edits(key.lower(), candidate) <= allowed
+        if close and _would_suit(candidate, value):
+            return candidate
+    return None
+
+
+def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> FleetHost:
+    """What is wrong is added to `mistakes` and left out of the result."""
+    try:
+        settings = HostSettings.model_validate({key: data[key] for key in HostSettings.model_fields if key in data})
+    except ValidationError as error:
+        mistakes += _mistakes(name, "", error)
+        settings = HostSettings()
+
+    known = [*HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]
+    for key, value in data.items():
+        if key == "mii":
+            mistakes.append(Mistake(name, key, "this version of gpufleet does not serve DeepSpeed-MII", "Remove it."))
+        elif key in known or key in settings.own_keys or str(key).startswith(("_", "ssh_")):
+            continue
+        elif meant := _meant(str(key), value, known):
+            fix = f'Did you mean {meant!r}? If it is your own, add "own_keys": ["{key}"].'
+            mistakes.append(Mistake(name, key, "unknown key", fix))
+
+    services = {}
+    for kind in KINDS:
+        key, value = kind.inventory_key, data.get(kind.inventory_key)
+        if value is None:
+            continue
+        if not isinstance(value, list | tuple if kind.several else dict):
+            shape = 'a list of dicts: [{"name": ...}]' if kind.several else "one dict; {} takes the defaults"
+            mistakes.append(Mistake(name, key, f"{type(value).__name__} is not allowed here", f"Give {shape}."))
+            continue
+        entries = {f"{key}[{index}]": entry for index, entry in enumerate(value)} if kind.several else {key: value}
+        for place, entry in entries.items():
+            try:
+                services[place] = kind.model_validate(entry)
+            except ValidationError as error:
+                mistakes += _mistakes(name, place, error)
+    return FleetHost(name, settings, services)

@@ -1,0 +1,177 @@
+"""The types that host and service settings are made of."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from gpufleet.errors import suggest
+
+MAX_GPU_ID = 255
+
+
+class Invalid(ValueError):
+    """A bad value. `key` is its place below the setting that found it."""
+
+    def __init__(self, message: str, fix: str, key: str = "") -> None:
+        super().__init__(message)
+        self.fix = fix
+        self.key = key
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise Invalid("unknown key", suggest(str(key), cls.model_fields), key=str(key))
+        return data
+
+
+class Secret(Settings):
+    """Where a secret is found on the control machine. The value itself is never kept in settings."""
+
+    env: str | None = None
+    file: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_source(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or len(data) != 1 or not all(data.values()):
+            raise Invalid("a secret is not written in the inventory", 'Give {"env": "NAME"} or {"file": "PATH"}.')
+        return data
+
+    def read(self, workspace: Path) -> str:
+        source = self.file or f"the environment variable {self.env}"
+        try:
+            if self.file:
+                value = (workspace / Path(self.file).expanduser()).read_text("utf-8-sig", errors="replace").strip()
+            else:
+                value = os.environ.get(self.env or "", "").strip()
+        except OSError as error:
+            raise Invalid(f"cannot read {source}: {error.strerror}", "Put the secret there.") from None
+        if not value:
+            raise Invalid(f"{source} is empty or not set", "Put the secret there.")
+        if not re.fullmatch(r"[!-~]+", value):
+            raise Invalid(f"{source} holds more than one word of ASCII", "Keep only the secret there, as UTF-8.")
+        return value
+
+
+def matching(pattern: str, fix: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise Invalid(f"{value!r} is not allowed", fix)
+        return value
+
+    return AfterValidator(check)
+
+
+def _whole_number(low: int, high: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", str(value)) or not low <= int(value) <= high:
+            raise Invalid(f"{value!r} is not allowed", f"Give a whole number from {low} to {high}.")
+        return int(value)
+
+    return check
+
+
+def _text(value: str) -> str:
+    if re.search("[\0\ud800-\udfff]", value):
+        raise Invalid("it holds a character that no program can be given", "Remove the NUL or the broken character.")
+    return value
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _address(value: str) -> str:
+    try:
+        return str(ipaddress.ip_address(value))
+    except ValueError:
+        if re.fullmatch(r"(?![\d.]+$)[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", value, re.ASCII):
+            return value
+    raise Invalid(f"{value!r} is no address", "Give an IP address or a host name, with no scheme or port.")
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address.lower() in ("localhost", "localhost.localdomain", "ip6-localhost")
+
+
+def is_wildcard(address: str) -> bool:
+    return address in ("0.0.0.0", "::")
+
+
+def parse_gpus(value: Any) -> list[int | str]:
+    """Ids and UUIDs from a list, or from text such as "0,3-7"."""
+    fix = 'Give ids as nvidia-smi shows them: [3, 4], "3,4", "3-7", or UUIDs.'
+    if isinstance(value, int):
+        raise Invalid(f"{value} could be an id or a count", f'Write "gpus": [{value}], or "gpu_count": {value}.')
+    if not isinstance(value, str | list | tuple | range) or not value:
+        raise Invalid(f"{value!r} names no GPU", fix)
+    found: list[int | str] = []
+    for word in (str(item).strip() for item in (value.split(",") if isinstance(value, str) else value)):
+        span = re.fullmatch(r"([0-9]{1,3})(?: *- *([0-9]{1,3}))?", word)
+        if span and int(span[1]) <= int(span[2] or span[1]) <= MAX_GPU_ID:
+            found += range(int(span[1]), int(span[2] or span[1]) + 1)
+        elif re.fullmatch(r"GPU-[0-9a-fA-F-]{36}", word):
+            found.append(f"GPU-{word[4:].lower()}")
+        else:
+            raise Invalid(f"{word!r} is no GPU id, range or UUID", fix)
+    if len(set(found)) < len(found):
+        raise Invalid("a GPU is named twice", "Name each once.")
+    return found
+
+
+Text = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_text)]
+LocalPath = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Name = Annotated[
+    str,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}",
+        "Use up to 100 letters, digits, _, . and -, and start with a letter or digit.",
+    ),
+]
+Variable = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name a variable with letters, digits and _.")]
+Port = Annotated[int, BeforeValidator(_whole_number(1024, 65535))]
+Count = Annotated[int, BeforeValidator(_whole_number(1, 256))]
+Seconds = Annotated[int, BeforeValidator(_whole_number(1, 86400))]
+Address = Annotated[str, AfterValidator(_address)]
+Gpus = Annotated[list[int | str], BeforeValidator(parse_gpus)]
+ModelName = Annotated[
+    Text,
+    matching(r"/[^\n]+|\w[\w.-]*(/\w[\w.-]*)?", "Give a hub id such as lmsys/vicuna-7b-v1.5, or an absolute folder."),
+]
+Revision = Annotated[Text, matching(r"\w[\w./-]*", "Give a branch, a tag or a commit of the model's repository.")]
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    model: str
+    revision: str
+
+    def verify(self) -> None:
+        if not self.from_hub and self.revision != "main":
+            raise Invalid("a folder on the host has no revision", "Remove it, or give a hub id.", key="revision")
+
+    @property
+    def from_hub(self) -> bool:
+        return not self.model.startswith("/")
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}@{self.revision}" if self.from_hub else self.model
+
+    def to_json(self) -> dict[str, str]:
+        return {"model": self.model, "revision": self.revision}

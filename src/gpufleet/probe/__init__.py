@@ -1,0 +1,1 @@
+"""Reaching hosts, and what comes back from them."""

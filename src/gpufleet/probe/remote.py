@@ -1,0 +1,178 @@
+"""Running the agent on a host, in one command through pyinfra's connector."""
+
+import base64
+import json
+import shlex
+import shutil
+import socket
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+import gevent
+from paramiko import SSHException
+from pyinfra.api import Host, StringCommand
+from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
+from pyinfra.api.exceptions import PyinfraError
+
+import gpufleet.agent
+from gpufleet.agent.common import RESULT_MARK, Failure, tail
+from gpufleet.agent.layout import Layout
+
+T = TypeVar("T")
+
+PYTHONS = ("python3", *(f"python3.{minor}" for minor in range(14, 7, -1)))
+SLOWEST_UPLOAD = 200_000  # bytes a second
+GRACE_SECONDS = 30
+
+# Line one of its input is the agent's source and line two the request, so secrets stay out of the process list.
+# An older python3 (RHEL 8 has 3.6) hands over to a newer one before it has read anything.
+BOOT = f"""\
+import sys
+if sys.version_info < (3, 8):
+    import os, shutil
+    for python in filter(None, map(shutil.which, {PYTHONS[1:]!r})):
+        os.execv(python, [python, "-ISBc", sys.argv[1], sys.argv[1]])
+    sys.exit("the host has no Python 3.8 or newer")
+import base64, importlib.util, json, zlib
+modules = json.loads(zlib.decompress(base64.b64decode(sys.stdin.readline())))
+class Importer:
+    def find_spec(self, name, path, target=None):
+        if name in modules:
+            return importlib.util.spec_from_loader(name, self, is_package=modules[name][0])
+    def create_module(self, spec):
+        pass
+    def get_source(self, name):
+        return modules[name][1]
+    def exec_module(self, module):
+        exec(compile(self.get_source(module.__name__), module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Importer())
+from gpufleet_agent.main import serve
+serve(json.loads(sys.stdin.readline()))
+"""
+
+
+class Unreachable(Failure):
+    """The agent did not run, or did not answer."""
+
+
+@cache
+def packed_agent(with_nvml: bool) -> str:
+    root = Path(gpufleet.agent.__file__).parent
+    modules = {}
+    for path in root.rglob("*.py"):
+        parts = ["gpufleet_agent", *path.relative_to(root).with_suffix("").parts]
+        modules[".".join(parts).removesuffix(".__init__")] = (path.name == "__init__.py", path.read_text("utf-8"))
+    if with_nvml and (spec := find_spec("pynvml")) and spec.origin:
+        modules["pynvml"] = (False, Path(spec.origin).read_text("utf-8"))
+    return base64.b64encode(zlib.compress(json.dumps(modules).encode())).decode()
+
+
+def agent_command(pythons: Iterable[str]) -> str:
+    return (
+        f"boot={shlex.quote(BOOT)}; for python in {shlex.join(pythons)}; do "
+        'if command -v "$python" >/dev/null; then exec "$python" -ISBc "$boot" "$boot"; fi; done; '
+        "echo 'the host has no Python 3.8 or newer' >&2; exit 127"
+    )
+
+
+def agent_input(action: str, timeout: float, live: bool, arguments: dict[str, Any]) -> list[str]:
+    request = {"action": action, "timeout": timeout, "live": live, "arguments": arguments}
+    return [packed_agent(with_nvml=action == "probe.snapshot"), json.dumps(request, default=Layout.to_json)]
+
+
+class Remote:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.local = host.name == "@local"
+        try:
+            arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, {})[0])
+        except PyinfraError as error:
+            raise Failure(f"{host.name}: {error}") from None
+        ours = ("_stdin", "_timeout", "_get_pty", "_success_exit_codes")
+        self._arguments = {
+            key: arguments[key] for key in CONNECTOR_ARGUMENT_KEYS if key in arguments and key not in ours
+        }
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        """pyinfra's own _timeout does not bound a frozen sshd."""
+        fix = "Check that the host is up, and that `ssh` reaches it with the inventory's settings."
+        timer = gevent.Timeout(seconds)
+        try:
+            with timer:
+                self._connect()
+                yield
+        except gevent.Timeout as timeout:
+            if timeout is not timer:
+                raise
+            raise Unreachable(f"no answer within {seconds:.0f} s", fix) from None
+        except (PyinfraError, SSHException, EOFError, OSError) as error:
+            raise Unreachable(str(error) or type(error).__name__, fix) from None
+
+    def _connect(self) -> None:
+        if not self.host.connected:
+            self.host.connect(show_errors=False, raise_exceptions=True)
+        # Nagle's algorithm triples the time of a round trip. Neither @local nor a jump host has a socket.
+        with suppress(AttributeError, OSError):
+            client = self.host.connector.client  # type: ignore[attr-defined]
+            client.get_transport().sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _run(self, action: str, timeout: float, live: bool, arguments: dict[str, Any]) -> tuple[bool, str]:
+        command = StringCommand(agent_command([sys.executable, *PYTHONS] if self.local else PYTHONS))
+        stdin = agent_input(action, timeout, live, arguments)
+        with self._within(timeout + GRACE_SECONDS * live):
+            succeeded, output = self.host.run_shell_command(command, print_output=live, _stdin=stdin, **self._arguments)
+        return succeeded, output.output
+
+    def ask(self, action: str, deadline: float, /, **arguments: Any) -> Any:
+        """Return what a function of the agent returns."""
+        output = self._run(action, deadline, False, arguments)[1]
+        if RESULT_MARK not in output:
+            fix = "gpufleet needs a POSIX shell, Python 3.8 or newer and, with _sudo, a working sudo on the host."
+            raise Unreachable(f"the command did not run: {tail(output, 3) or 'the connection closed'}", fix)
+        reply = json.loads(output.rpartition(RESULT_MARK)[2].splitlines()[0])
+        if "error" in reply:
+            raise Failure(reply["error"], reply["fix"])
+        return reply["result"]
+
+    def do(self, action: str, deadline: float, /, **arguments: Any) -> None:
+        """Run a function of the agent, and show its progress and its error as they come."""
+        succeeded, output = self._run(action, deadline, True, arguments)
+        if not succeeded:
+            raise Failure(f"{action} failed; see above" if output else f"{action}: the connection closed")
+
+    def upload(self, source: Path, target: Path) -> None:
+        """As the login user: with _sudo, pyinfra would pass each file through /tmp."""
+        with self._within(120 + source.stat().st_size / SLOWEST_UPLOAD):
+            if self.local:  # pyinfra would read it into memory
+                shutil.copyfile(source, target)
+            else:
+                self.host.put_file(str(source), str(target))
+
+
+def on_each(names: Iterable[str], work: Callable[[str], T]) -> tuple[dict[str, T], dict[str, Failure]]:
+    """Work on all hosts at once. Return the results, and the failures of the others."""
+
+    def attempt(name: str) -> T | Exception:
+        try:
+            return work(name)
+        except Exception as error:  # raised below, where gevent does not print it
+            return error
+
+    jobs = {name: gevent.spawn(attempt, name) for name in names}
+    results, failures = {}, {}
+    for name, job in jobs.items():
+        outcome = job.get()
+        if isinstance(outcome, Failure):
+            failures[name] = outcome
+        elif isinstance(outcome, Exception):
+            raise outcome
+        else:
+            results[name] = outcome
+    return results, failures

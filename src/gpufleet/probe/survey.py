@@ -1,0 +1,63 @@
+"""One probe a host, all at once."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gpufleet.agent.common import Failure
+from gpufleet.fleet.fleet import Fleet, InventoryError
+from gpufleet.fleet.host import FleetHost
+from gpufleet.probe.remote import Remote, on_each
+from gpufleet.probe.snapshot import Snapshot
+
+PROBE_SECONDS = 30
+DEEP_SECONDS = 1800
+# The rest of the deadline is for SSH, so that a stuck part is reported as that and not as a dead host.
+PARTS_SHARE = 0.7
+
+
+def _known_secrets(fleet: Fleet, host: FleetHost) -> dict[str, dict[str, str]]:
+    """To compare with the stored ones. Only a deploy needs them, so a machine that lacks them can still validate."""
+    try:
+        return fleet.service_secrets(host.name) if host.settings.managed else {}
+    except InventoryError:
+        return {}
+
+
+def probe_arguments(fleet: Fleet, host: FleetHost) -> dict[str, Any]:
+    specs = list(host.services.values())
+    managed = host.settings.managed
+    addresses = [host.settings.address, *(spec.listen_address() for spec in specs)]
+    settings = host.settings.model_dump(include={"prefix", "user", "models_dir", "managed", "python"})
+    return {
+        "settings": settings | {"local": host.local},
+        "addresses": sorted(set(filter(None, addresses))),
+        "models": {
+            ref.label: ref.to_json() for spec in specs for ref in spec.model_refs() if managed or not ref.from_hub
+        },
+        "secrets": _known_secrets(fleet, host),
+        "archives": [archive.file for spec in specs if managed for archive in spec.archives(fleet.workspace)],
+    }
+
+
+def survey(
+    fleet: Fleet,
+    remotes: Mapping[str, Remote],
+    names: Iterable[str],
+    timeout: float = PROBE_SECONDS,
+    deep: Iterable[str] = (),
+) -> tuple[dict[str, Snapshot], dict[str, Failure]]:
+    """Hosts in maintenance are left alone."""
+    # Before any deadline runs: this reads the workspace's archives.
+    hosts = [fleet.hosts[name] for name in names]
+    requests = {host.name: probe_arguments(fleet, host) for host in hosts if not host.settings.maintenance}
+    thorough = set(deep)
+
+    def probe(name: str) -> Snapshot:
+        deadline = timeout
+        if name in thorough:
+            remotes[name].ask("processes.pids", timeout)  # a frozen host must not get the long deadline
+            deadline = max(timeout, DEEP_SECONDS)
+        options = {"deep": name in thorough, "timeout": deadline * PARTS_SHARE}
+        return Snapshot.model_validate(remotes[name].ask("probe.snapshot", deadline, **requests[name], **options))
+
+    return on_each(requests, probe)

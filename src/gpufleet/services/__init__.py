@@ -1,0 +1,8 @@
+"""The kinds of service. A new kind is one module, and a line here."""
+
+from gpufleet.services.base import Service
+from gpufleet.services.fastchat import Api, Controller, Web, Worker
+from gpufleet.services.torchserve import TorchServe
+
+# In the order in which they start.
+KINDS: list[type[Service]] = [Controller, Api, Web, Worker, TorchServe]

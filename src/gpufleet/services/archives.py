@@ -1,0 +1,71 @@
+"""TorchServe model archives, and the workspace files that they are made from."""
+
+import json
+import zipfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gpufleet.agent.disk import digest_of, sha256_file
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    source: Path
+    path: str
+    """Its place in the archive."""
+    sha256: str | None
+    """None if it cannot be read."""
+    size: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {"file": "blob", "path": self.path, "sha256": self.sha256, "size": self.size}
+
+
+@cache
+def _checksum(path: Path, modified: int) -> str:
+    return sha256_file(path)
+
+
+def local_file(source: Path, path: str | None = None) -> LocalFile:
+    try:
+        status = source.stat()
+        return LocalFile(source, path or source.name, _checksum(source, status.st_mtime_ns), status.st_size)
+    except OSError:
+        return LocalFile(source, path or source.name, None, 0)
+
+
+def local_files(source: Path) -> list[LocalFile]:
+    """A file, or a folder's contents, as torch-model-archiver takes them."""
+    if not source.is_dir():
+        return [local_file(source)]
+    files = [file for file in sorted(source.rglob("*")) if file.is_file() and "__pycache__" not in file.parts]
+    return [local_file(file, str(file.relative_to(source))) for file in files]
+
+
+def version_in(archive: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(archive) as content:
+            return str(json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["modelVersion"])
+    except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError):
+        return None
+
+
+@dataclass(frozen=True)
+class Archive:
+    name: str
+    parts: list[LocalFile]
+    recipe: dict[str, Any] | None
+    """None for a finished archive, which is its only part."""
+
+    @property
+    def file(self) -> str:
+        """Named by its content, so that a changed model is a changed setting. TorchServe refuses ".." in a name."""
+        return f"{self.name.replace('.', '_')}-{digest_of([self.name, self.recipe, self._parts()])}.mar"
+
+    def _parts(self) -> list[dict[str, Any]]:
+        return [part.to_json() for part in self.parts]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "file": self.file, "parts": self._parts(), "recipe": self.recipe}

@@ -1,0 +1,256 @@
+"""What every kind of service provides, and what it is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import model_validator
+
+from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
+from gpufleet.fleet.settings import (
+    Count,
+    Gpus,
+    Invalid,
+    ModelRef,
+    Name,
+    Port,
+    Seconds,
+    Secret,
+    Settings,
+    Text,
+    Variable,
+)
+from gpufleet.probe.snapshot import Card, Listener
+from gpufleet.services.archives import Archive
+
+LOOPBACK = "127.0.0.1"
+RESERVED_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "Use gpus or gpu_count.",
+    "CUDA_DEVICE_ORDER": "Use gpus, whose ids are those of nvidia-smi.",
+    SERVICE_VARIABLE: "Remove it.",
+}
+
+
+@dataclass(eq=False)
+class Declared:
+    """A service as the inventory has it."""
+
+    host: str
+    place: str
+    spec: Service
+    managed: bool
+    callees: list[Declared] = field(default_factory=list, repr=False)
+    callers: list[Declared] = field(default_factory=list, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+Directory = dict[type["Service"], list[Declared]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call to a function of agent/trials, made on the host `on`."""
+
+    on: str
+    action: str
+    arguments: dict[str, Any]
+    timeout: int
+    only_for: tuple[str, ...] = ()
+    """A trial that loads a model names its checks, and runs only when one of them is asked for."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"action": self.action, "arguments": self.arguments, "timeout": self.timeout}
+
+
+@dataclass(frozen=True)
+class Process:
+    """systemd units and supervisord programs are two renderings of this."""
+
+    command: list[str]
+    env: dict[str, str]
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    ids: list[int | str] | None = None
+    count: int = 0
+    shared: bool = False
+    given_as: str | None = None
+
+
+@dataclass(eq=False)
+class Placed:
+    """A service with its ports, addresses and cards. Of a host that did not answer, less is known."""
+
+    host: str
+    spec: Service
+    managed: bool
+    workspace: Path
+    layout: Layout
+    ports: dict[str, int]
+    bind: str
+    address: str | None
+    """What its callers connect to."""
+    examined: bool = False
+    maintenance: bool = False
+    listener: Listener | None = None
+    stack: Path = Path()
+    cards: list[Card] = field(default_factory=list)
+    process: Process | None = None
+    callees: list[Placed] = field(default_factory=list, repr=False)
+    callers: list[Placed] = field(default_factory=list, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} on {self.host}"
+
+    @property
+    def port(self) -> int:
+        return self.ports["port"]
+
+    @property
+    def url(self) -> str:
+        address = self.address or "?"
+        return f"http://[{address}]:{self.port}" if ":" in address else f"http://{address}:{self.port}"
+
+    @property
+    def files(self) -> Path:
+        return self.layout.service_files(self.name)
+
+    @property
+    def work(self) -> Path:
+        return self.layout.work(self.name)
+
+    def secret_file(self, name: str) -> Path:
+        return self.layout.secret(self.name, name)
+
+
+Peer = TypeVar("Peer", Declared, Placed)
+
+
+class Service(Settings):
+    """A kind's settings, and what follows from them."""
+
+    kind: ClassVar[str]
+    inventory_key: ClassVar[str]
+    several: ClassVar[bool] = False
+    default_port: ClassVar[int]
+    reserved_flags: ClassVar[dict[str, str]] = {}
+    """Flags that `args` may not set, each with the key to use."""
+    makes_keys: ClassVar[bool] = False
+    start_needs: ClassVar[tuple[str, ...]] = ()
+    """Checks whose failure keeps it from opening its port."""
+
+    name: Name
+    port: Port | None = None
+    env: dict[Variable, Text] = {}
+    args: list[Text] = []
+    start_timeout: Seconds = 600
+
+    @model_validator(mode="after")
+    def _refuse_overrides(self) -> Self:
+        for name, fix in RESERVED_VARIABLES.items():
+            if name in self.env:
+                raise Invalid("gpufleet sets this variable", fix, key=f"env.{name}")
+        for given in (word.partition("=")[0] for word in self.args if word.startswith("--") and word != "--"):
+            for flag, key in self.reserved_flags.items():
+                if flag.startswith(given):  # argparse accepts any unambiguous beginning
+                    raise Invalid(f"gpufleet decides {flag}", f"Use {key}." if key else "Remove it.", key="args")
+        return self
+
+    def verify(self, declared: Declared) -> None:
+        """Raise Invalid for settings that do not suit the host."""
+
+    def callees(self, declared: Declared, directory: Directory) -> list[Declared]:
+        """The services that it calls."""
+        return []
+
+    def waits_for(self, callees: list[Peer]) -> list[Peer]:
+        """Those of its callees that it cannot serve without."""
+        return []
+
+    def fixed_ports(self) -> dict[str, int]:
+        """The ports that it must have, by key."""
+        return {"port": self.port or self.default_port} if self.port or not self.several else {}
+
+    def wanted_ports(self) -> dict[str, int]:
+        """All its ports. For one that is not fixed, it gets the first free port from here upwards."""
+        return {"port": self.port or self.default_port}
+
+    def listen_address(self) -> str | None:
+        """Where clients from outside the fleet reach it."""
+        return None
+
+    def gpu_request(self) -> GpuRequest:
+        return GpuRequest()
+
+    def model_refs(self) -> list[ModelRef]:
+        return []
+
+    def archives(self, workspace: Path) -> list[Archive]:
+        return []
+
+    def secrets(self) -> dict[str, Secret]:
+        return {}
+
+    def exposure(self) -> str | None:
+        """A warning, if its settings open it to the network with no authentication."""
+        return None
+
+    def describe(self, placed: Placed) -> Process:
+        raise NotImplementedError
+
+    def ready_trials(self, placed: Placed) -> list[Trial]:
+        """What must succeed on its own host before a deploy ends."""
+        raise NotImplementedError
+
+    def trials(self, placed: Placed) -> dict[str, Trial]:
+        """What its checks rest on, by label."""
+        raise NotImplementedError
+
+    def key_trial(self, placed: Placed, kind: str) -> Trial | None:
+        """How to read a key that the service makes for itself."""
+        return None
+
+    def example(self, placed: Placed, key_command: str) -> tuple[str, list[str]] | None:
+        """What a client can ask of it, and curl's arguments for that, quoted for a shell."""
+        return None
+
+
+class GpuService(Service):
+    several = True
+
+    gpus: Gpus | None = None
+    gpu_count: Count | None = None
+    share_gpus: bool = False
+
+    @model_validator(mode="after")
+    def _ids_or_count(self) -> Self:
+        if self.gpus and self.gpu_count:
+            raise Invalid("it is given beside gpus", "Keep one of the two.", key="gpu_count")
+        return self
+
+    def gpu_request(self) -> GpuRequest:
+        given_as = "gpus" if self.gpus else "gpu_count" if self.gpu_count else None
+        return GpuRequest(self.gpus, len(self.gpus) if self.gpus else self.gpu_count or 1, self.share_gpus, given_as)
+
+
+def gpu_variables(cards: list[Card]) -> dict[str, str]:
+    # CUDA numbers cards fastest first unless told otherwise; nvidia-smi numbers them by bus.
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(str(card.index) for card in cards)}
+
+
+@cache
+def launcher(name: str) -> str:
+    return (Path(__file__).parent / "launchers" / name).read_text(encoding="utf-8")

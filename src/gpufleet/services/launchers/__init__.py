@@ -1,0 +1,1 @@
+"""Programs that are copied into a release and run by its stack's Python."""
