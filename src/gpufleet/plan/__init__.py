@@ -1,0 +1,1 @@
+"""What each host should be: a pure function of the fleet and the snapshots."""

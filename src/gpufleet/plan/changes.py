@@ -1,0 +1,158 @@
+"""What a deploy would do to a host, and what would stop it. `plan` prints this, and the deploy does it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from gpufleet.agent.common import human_size
+from gpufleet.agent.drift import reasons_to_start
+from gpufleet.fleet.settings import ModelRef
+from gpufleet.plan.model import HostPlan, Problem, StackPlan
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.services.archives import Archive
+from gpufleet.services.base import Placed
+from gpufleet.stacks.bundle import Bundle
+
+# Measured on cu130: its packages unpack to 2.3 times their size, and the tools' cache is there for a while too.
+UNPACKED_RATIO = 2.8
+
+
+def port_problems(service: Placed, snapshot: Snapshot) -> Iterator[Problem]:
+    for key, port in service.ports.items():
+        address = service.bind if key == "port" else "127.0.0.1"
+        for listener in snapshot.listeners:
+            if listener.overlaps(address, port) and not snapshot.is_ours(listener):
+                message = f"{service.name} needs port {port}, which {listener.holder} holds"
+                yield Problem("host.ports", message, f"Stop that program, or set {key} on {service.name}.")
+                break
+
+
+def missing_sources(archive: Archive) -> Iterator[Problem]:
+    for part in archive.parts:
+        if part.sha256 is None:
+            message = f"{part.source}, for the model {archive.name}, cannot be read on the control machine"
+            yield Problem("model.files", message, "Put it there, or correct its path in the inventory.")
+
+
+@dataclass
+class Changes:
+    plan: HostPlan
+    snapshot: Snapshot
+    stack: StackPlan
+    workspace: Path
+
+    @classmethod
+    def of(cls, plan: HostPlan, workspace: Path) -> "Changes | None":
+        """None for a host that deploys leave alone, or that did not answer."""
+        return cls(plan, plan.snapshot, plan.stack, workspace) if plan.snapshot and plan.stack else None
+
+    @cached_property
+    def bundle(self) -> Bundle | None:
+        folder = self.plan.host.settings.bundle
+        return Bundle(self.workspace / Path(folder).expanduser()) if folder else None
+
+    @property
+    def stack_is_new(self) -> bool:
+        return self.stack.id not in self.snapshot.built_stacks
+
+    @property
+    def stack_is_due(self) -> bool:
+        """Only the current stack is examined by the probe, so another must be verified before it is used."""
+        current = self.snapshot.stack
+        return current is None or current.id != self.stack.id or bool(current.changes)
+
+    @property
+    def download_size(self) -> int:
+        cached = set(self.snapshot.cached)
+        return sum(package.size for package in self.stack.lock.packages if package.sha256 not in cached)
+
+    @property
+    def disk_needed(self) -> int:
+        unpacked = int(UNPACKED_RATIO * sum(package.size for package in self.stack.lock.packages))
+        return self.download_size + unpacked if self.stack_is_new else 0
+
+    def _is_due(self, key: str) -> bool:
+        return key in self.snapshot.models and self.snapshot.models[key].replace
+
+    @property
+    def models(self) -> list[ModelRef]:
+        refs = dict.fromkeys(ref for service in self.plan.services for ref in service.spec.model_refs())
+        return [ref for ref in refs if self._is_due(ref.label)]
+
+    @cached_property
+    def archives(self) -> list[Archive]:
+        found = {item.file: item for service in self.plan.services for item in service.spec.archives(self.workspace)}
+        return [archive for archive in found.values() if self._is_due(archive.file)]
+
+    @property
+    def starts(self) -> dict[str, list[str]]:
+        """The services to start or restart, each with its reasons."""
+        seen = {name: service.model_dump() for name, service in self.snapshot.services.items()}
+        entries = self.plan.release["services"] if self.plan.release else []
+        return {entry["name"]: why for entry in entries if (why := reasons_to_start(entry, seen.get(entry["name"])))}
+
+    @property
+    def removals(self) -> list[str]:
+        planned = {service.name for service in self.plan.services}
+        return [name for name in self.snapshot.services if name not in planned]
+
+    @property
+    def release_is_due(self) -> bool:
+        current = self.snapshot.release.id if self.snapshot.release else None
+        return bool(self.starts or self.removals or (self.plan.release and self.plan.release["id"] != current))
+
+    def stack_refusals(self) -> Iterator[Problem]:
+        for part, error in self.snapshot.errors.items():
+            if part != "driver":  # whether that matters is the plan's to say
+                yield Problem("host.reachable", f"the probe could not read its {part}: {error}", "Mend that first.")
+        yield from (problem for problem in self.plan.problems if problem.check not in ("gpu.ids", "host.address"))
+        if self.snapshot.disks and self.snapshot.disks[0].free < self.disk_needed:
+            disk = self.snapshot.disks[0]
+            message = (
+                f"the stack needs {human_size(self.disk_needed)} in {disk.path}, and {human_size(disk.free)} is free"
+            )
+            yield Problem("host.disk", message, "Free some disk, or choose another prefix.")
+
+    def refusals(self) -> list[Problem]:
+        """Why the host cannot take its plan."""
+        found = [*self.stack_refusals(), *self.plan.problems]
+        for service in self.plan.services:
+            found += port_problems(service, self.snapshot)
+        return list(dict.fromkeys(found))
+
+    def missing_packages(self) -> Iterator[Problem]:
+        if self.bundle and self.stack_is_due and self.download_size and not self.bundle.has_stack(self.stack.lock):
+            yield self._not_bundled("stack.packages", f"the stack {self.stack.lock.name}")
+
+    def missing_inputs(self) -> Iterator[Problem]:
+        """What must be provided before a deploy. `plan` only warns of these."""
+        yield from self.missing_packages()
+        for ref in self.models:
+            if self.bundle and not self.bundle.manifest(ref):
+                yield self._not_bundled("model.files", ref.label)
+        for archive in self.archives:
+            yield from missing_sources(archive)
+        for state in self.snapshot.models.values():
+            if state.fault and not state.replace:
+                yield Problem("model.files", state.fault, "Mend the files on the host, or correct `model`.")
+
+    def _not_bundled(self, check: str, what: str) -> Problem:
+        return Problem(check, f"the bundle {self.plan.host.settings.bundle} lacks {what}", "Run `invoke bundle`.")
+
+    def steps(self) -> Iterator[str]:
+        obtain = "upload from the bundle" if self.bundle else "download"
+        if self.stack_is_new:
+            if self.download_size:
+                yield f"{obtain} {human_size(self.download_size)} of packages: Python, torch, CUDA, Java and the rest"
+            ops = ", ".join(self.stack.build.ops) or "no ops"
+            place = f"{self.snapshot.layout.prefix} ({human_size(self.disk_needed)} of disk)"
+            yield f"install the stack in {place}, with {ops}"
+        elif self.snapshot.stack and self.snapshot.stack.id == self.stack.id:
+            yield from (f"restore the stack: {change.message}" for change in self.snapshot.stack.changes)
+        yield from (f"{obtain} the model {ref.label}" for ref in self.models)
+        yield from (f"{'build' if item.recipe else 'upload'} the archive of {item.name}" for item in self.archives)
+        yield from (f"remove {name}: it is not in the inventory" for name in self.removals)
+        for name, reasons in self.starts.items():
+            running = name in self.snapshot.services and self.snapshot.services[name].pid
+            yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"

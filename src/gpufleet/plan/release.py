@@ -1,0 +1,90 @@
+"""A host's services as processes, and the release that holds them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpufleet.agent.disk import digest_of
+from gpufleet.agent.drift import PROXY_VARIABLES
+from gpufleet.agent.layout import SERVICE_VARIABLE
+from gpufleet.agent.stack import environment
+from gpufleet.plan.model import HostPlan, Problem, StackPlan
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.services.base import LOOPBACK, Placed, Process
+from gpufleet.services.rendering import render
+
+
+def choose_manager(plan: HostPlan, snapshot: Snapshot) -> str:
+    wanted = plan.host.settings.service_manager
+    return wanted if wanted != "auto" else "systemd" if snapshot.systemd and snapshot.root else "supervisor"
+
+
+def privilege_problems(plan: HostPlan, snapshot: Snapshot) -> Iterator[Problem]:
+    become_root = 'Log in as root or set "_sudo": True, or remove'
+    if plan.host.settings.service_manager == "systemd" and not snapshot.systemd:
+        yield Problem("service.config", "the host does not run systemd", 'Set "service_manager": "supervisor".')
+    elif plan.host.settings.service_manager == "systemd" and not snapshot.root:
+        yield Problem("service.config", "systemd units need root", f"{become_root} service_manager.")
+    if not snapshot.root and snapshot.layout.user != snapshot.login:
+        message = f"{snapshot.login} cannot run services as {snapshot.layout.user}"
+        yield Problem("service.config", message, f"{become_root} user.")
+
+
+def _no_proxy(service: Placed) -> dict[str, str]:
+    """Naming peers would restart the controller for each new worker, so it is done only beside a user's proxy."""
+    own = service.spec.env
+    exceptions = "*"
+    if any(name in own for name in (*PROXY_VARIABLES, "https_proxy", "HTTPS_PROXY")):
+        peers = sorted({peer.address for peer in [service, *service.callees] if peer.address})
+        given = [own.get("no_proxy"), own.get("NO_PROXY")]
+        exceptions = ",".join(dict.fromkeys(filter(None, [*given, "localhost", LOOPBACK, *peers])))
+    return {"no_proxy": exceptions, "NO_PROXY": exceptions}
+
+
+def describe(service: Placed, stack: StackPlan) -> Process:
+    own = service.spec.describe(service)
+    env = {
+        **environment(service.stack, stack.build.accelerator, service.work),
+        SERVICE_VARIABLE: str(service.work),
+        **own.env,
+        **service.spec.env,
+        **_no_proxy(service),
+    }
+    return Process([*own.command, *service.spec.args], env, own.files)
+
+
+def _entry(service: Placed, manager: str, root: bool) -> dict[str, Any]:
+    process = service.process
+    assert process
+    if manager == "systemd":
+        files, definition = process.files, render("systemd.service", service=service, process=process)
+    else:
+        files = process.files | {"start.sh": render("start.sh", process=process)}
+        definition = render("supervisor.conf", service=service, switch_user=root)
+    fixed = service.spec.fixed_ports()
+    wanted = {key: port for key, port in service.spec.wanted_ports().items() if key not in fixed}
+    return {
+        "name": service.name,
+        "kind": service.spec.kind,
+        "manager": manager,
+        "digest": digest_of([definition, files]),
+        "definition": definition,
+        "files": files,
+        "env": process.env,
+        "gpus": [card.uuid for card in service.cards],
+        "allotted_ports": {key: [port, service.ports[key]] for key, port in wanted.items()},
+    }
+
+
+def make_release(stack: StackPlan, services: list[Placed], manager: str, root: bool) -> dict[str, Any]:
+    content = {
+        "stack": stack.id,
+        # With these, a host can still be planned while the one that it waits for does not answer.
+        "addresses": {
+            peer.host: peer.address
+            for service in services
+            for peer in service.spec.waits_for(service.callees)
+            if peer.host != service.host
+        },
+        "services": [_entry(service, manager, root) for service in services],
+    }
+    return {"id": digest_of(content), **content}
