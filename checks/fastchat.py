@@ -1,0 +1,187 @@
+"""FastChat's calls, each tried from the host that makes it."""
+
+import re
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from gpufleet.fleet.settings import is_loopback
+from gpufleet.services.base import Placed
+from gpufleet.services.fastchat import Api, Controller, Member, Worker, controller_of, models_behind, workers_of
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
+
+
+def _open_port(service: Placed, callers: str) -> str:
+    if service.listener and is_loopback(service.listener.address):
+        return f"It listens on {service.listener.address} only; make it listen on {service.address}."
+    return f"Let {callers} reach TCP port {service.port} of {service.host}: check the firewalls and routes of both."
+
+
+def _controller_answers(host: Host, controller: Placed) -> Finding:
+    if cause := host.fault(controller, "service.running"):
+        return blocked(cause)
+    if error := host.trial(controller, "controller")["error"]:
+        cause = host.fault(controller, "service.config")
+        return (
+            blocked(cause) if cause else fail(f"{controller.name} does not answer: {error}", host.restart(controller))
+        )
+    calls = {one.host: host.tried(one, "controller") for one in controller.callers if one.host != host.name}
+    errors = [call["error"] for call in calls.values() if call]
+    if len(errors) > 1 and all(errors):
+        return fail(f"no other host reaches {controller.name}: {errors[0]}", _open_port(controller, "the workers"))
+    return ok(f"{controller.name} answers at {controller.url}")
+
+
+@check("fastchat.controller", services=[Controller, Member], needs=["host.proxy"])
+def reaches_controller(host: Host, service: Placed) -> Iterator[Finding]:
+    """The controller answers, and the workers, the API and the web UI reach it."""
+    controller = controller_of(service)
+    if controller is service:
+        yield _controller_answers(host, controller)
+    elif cause := host.fault(controller, "fastchat.controller"):
+        yield blocked(cause)
+    elif error := host.trial(service, "controller")["error"]:
+        yield fail(f"{service.name} cannot reach {controller.label}: {error}", _open_port(controller, host.name))
+    else:
+        yield ok(f"{service.name} reaches {controller.label}")
+
+
+def _advertised(worker: Placed) -> str:
+    """An unmanaged worker's own arguments tell what it registers as. Without the flag it is localhost:21002."""
+    command = " ".join(worker.listener.command) if worker.listener else ""
+    if worker.managed or not re.search(r"fastchat\.serve\.\w*worker", command):
+        return worker.url
+    given = re.search(r"--worker-addr\w*[ =](\S+)", command)
+    return given[1] if given else "http://localhost:21002"
+
+
+@check("fastchat.worker-address", services=[Worker], needs=["service.running"])
+def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
+    """The controller, the API and the web UI reach the address that the worker advertises."""
+    callers = {caller.host: caller for caller in worker.callers if caller.host != host.name}
+    calls = {name: call for name in callers if (call := host.tried(worker, f"from {name}"))}
+    failed = {name: call["error"] for name, call in calls.items() if call["error"]}
+    advertised = urlsplit(_advertised(worker))
+    if advertised.port != worker.port or (callers and is_loopback(advertised.hostname or "")):
+        message = f"{worker.name} advertises {advertised.geturl()}, where its callers do not find it"
+        yield fail(message, fix=f"Start it with --worker-address {worker.url}.")
+    elif error := host.trial(worker, f"from {host.name}")["error"]:
+        cause = host.fault(worker, "service.config")
+        yield (
+            blocked(cause)
+            if cause
+            else fail(f"{worker.name} does not answer its own host: {error}", host.restart(worker))
+        )
+    elif failed:
+        message = f"{', '.join(failed)} cannot reach {worker.name} at {worker.url}: {next(iter(failed.values()))}"
+        yield fail(message, _open_port(worker, ", ".join(failed)))
+    elif silent := [caller for name, caller in callers.items() if name not in calls]:
+        cause = host.fault(silent[0], "host.reachable")
+        yield blocked(cause) if cause else unknown(f"{worker.name}: it was not tried from {silent[0].host}")
+    else:
+        yield ok(f"{worker.name} is reached at {worker.url} from {', '.join(calls) or 'its own host'}")
+
+
+def _might_be(worker: Placed, address: str, models: list[str]) -> bool:
+    assert isinstance(worker.spec, Worker)
+    if worker.examined:
+        return address in (worker.url, _advertised(worker))
+    if worker.address:
+        return urlsplit(address).hostname == worker.address
+    return set(models) <= set(worker.spec.served_names(worker.managed))
+
+
+def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
+    registry, workers = host.trial(controller, "registry"), workers_of(controller)
+    fix = f"Stop it, and close port {controller.port} to all but the fleet. Then: {host.restart(controller)}"
+    if registry["workers"] is None:
+        statuses = [host.tried(worker, f"from {worker.host}") or {} for worker in workers]
+        known = {*(name for status in statuses for name in status.get("models", [])), *models_behind(controller)}
+        if others := sorted(set(registry["models"]) - known):
+            yield fail(f"no worker of the inventory serves {others!r}, which {controller.name} lists", fix)
+        else:
+            yield unknown(
+                f"{controller.name} lists only known models, but a stock controller does not list its workers"
+            )
+        return
+    planned = {worker.url for worker in workers}
+    strangers = {
+        address: models
+        for address, models in registry["workers"].items()
+        if address not in planned and not any(_might_be(worker, address, models) for worker in workers)
+    }
+    for address, models in strangers.items():
+        yield fail(f"{address!r} is registered for {models!r} and receives prompts, but is not in the inventory", fix)
+    if not strangers:
+        yield ok(f"{controller.name} lists no stranger among its {len(registry['workers'])} workers")
+
+
+@check("fastchat.registry", services=[Controller, Worker], needs=["fastchat.controller", "fastchat.worker-address"])
+def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
+    """The registered workers are exactly the inventory's."""
+    controller = controller_of(service)
+    registry = host.trial(controller, "registry")
+    if registry["error"]:
+        yield unknown(f"the registry of {controller.label} could not be read: {registry['error']}")
+    elif controller is service:
+        yield from _strangers(host, controller)
+    else:
+        models = host.trial(service, f"from {host.name}")["models"]
+        listed = (
+            registry["models"] if registry["workers"] is None else registry["workers"].get(_advertised(service), [])
+        )
+        if set(models) <= set(listed):
+            yield ok(f"{service.name} is registered for {', '.join(models)}")
+        else:
+            yield fail(f"{service.name} runs, but {controller.label} does not list it", fix=host.restart(service))
+
+
+def _is_rubbish(text: str) -> bool:
+    """NaN weights and broken copies between cards give one token over and over, or no letters at all."""
+    squeezed = "".join(text.split())
+    return not re.search(r"[^\W_]", squeezed) or re.fullmatch(r"(.{1,20}?)\1{5,}", squeezed) is not None
+
+
+def _worker_generates(host: Host, worker: Placed) -> Finding:
+    assert isinstance(worker.spec, Worker)
+    sample, result = worker.spec.sample, host.trial(worker, "generate")
+    if result["error"]:
+        cause = (
+            host.fault(worker, "fastchat.worker-address") if host.trial(worker, f"from {host.name}")["error"] else None
+        )
+        message = f"{worker.name} does not finish a stream: {result['error']}"
+        return blocked(cause) if cause else fail(message, fix=f"See why: {host.read_log(worker)}")
+    if _is_rubbish(result["text"]) or sample.expected not in result["text"]:
+        if cause := host.fault(worker, "model.files"):
+            return blocked(cause)
+        message = f"{worker.name} answers with rubbish: {sample.prompt!r} was continued with {result['text']!r}"
+        return fail(
+            message, fix="Check its weights, dtype and GPUs. If this model is right to, give it its own sample."
+        )
+    return ok(f"{worker.name} continued {sample.prompt!r} with {result['text']!r}")
+
+
+def _api_streams(host: Host, api: Placed, model: str, workers: list[Placed]) -> Finding:
+    result = host.tried(api, f"stream {model}")
+    if result and not result["error"] and "untried" not in result:
+        return ok(f"{api.name} streams {model} to a proper end")
+    causes = [
+        host.fault(api, "fastchat.controller"),
+        host.fault(controller_of(api), "fastchat.registry"),
+        *(host.fault(worker, "fastchat.registry", "fastchat.generate") for worker in workers),
+    ]
+    if cause := next(filter(None, causes), None):
+        return blocked(cause)
+    if result is None or "untried" in result:
+        return unknown(f"{api.name}: {model} was not tried" + (f": {result['untried']}" if result else ""))
+    return fail(f"{api.name} does not stream {model}: {result['error']}", fix=f"See why: {host.read_log(api)}")
+
+
+@check("fastchat.generate", services=[Worker, Api], needs=["service.running"])
+def streams_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
+    """Each worker, and the API for each model, streams sane text to a proper end."""
+    if isinstance(service.spec, Worker):
+        yield _worker_generates(host, service)
+    elif models := models_behind(service):
+        yield from (_api_streams(host, service, model, workers) for model, workers in models.items())
+    else:
+        yield skip(f"{service.name} has no workers")

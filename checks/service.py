@@ -1,0 +1,73 @@
+"""Every service, whatever its kind."""
+
+from collections.abc import Iterator
+
+from gpufleet.agent.drift import changed_settings, changed_variables
+from gpufleet.services.base import Placed, Service
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, warn
+from gpufleet.validation.registry import PLAN
+
+CRASH_LOOP_EXITS = 3
+SETTLED_SECONDS = 120
+
+
+def _why_down(host: Host, service: Placed) -> Finding | None:
+    seen = host.snapshot.services.get(service.name)
+    answer = host.tried(service, "answers")
+    log = f"See why: {host.read_log(service)}"
+    if service.managed and seen is None:
+        return fail(f"{service.name} is not installed", fix=host.deploy_again())
+    if seen and len(seen.exits) >= CRASH_LOOP_EXITS and (seen.uptime or 0) < SETTLED_SECONDS:
+        return fail(
+            f"{service.name} keeps exiting: {len(seen.exits)} times lately, last with {seen.exits[-1]}", fix=log
+        )
+    if seen and seen.exits and not service.listener:
+        return fail(f"{service.name} died ({seen.exits[-1]}) and is being restarted", fix=log)
+    if not service.listener:
+        since = f", {seen.uptime:.0f} s after its start" if seen and seen.uptime is not None else ""
+        return fail(f"{service.name} does not listen on port {service.port}{since}", fix=log)
+    if answer and answer["error"]:
+        return fail(f"{service.name} does not answer: {answer['error']}", fix=host.restart(service))
+    return None
+
+
+@check("service.running", services=[Service], needs=["host.ports", "host.proxy"], reads=["listeners", "services"])
+def is_up(host: Host, service: Placed) -> Iterator[Finding]:
+    """The service is up, and not crash-looping."""
+    seen = host.snapshot.services.get(service.name)
+    if seen and seen.state == "stopped":
+        yield fail(f"{service.name} is stopped", fix=host.restart(service))
+    elif down := _why_down(host, service):
+        cause = host.fault(service, "stack.packages", "model.files", *service.spec.start_needs)
+        yield blocked(cause) if cause else down
+    elif seen and seen.exits:
+        message = f"{service.name} runs again, but it died in the last ten minutes ({seen.exits[-1]})"
+        yield warn(message, fix=f"See why: {host.read_log(service)}")
+    else:
+        yield ok(f"{service.name} listens on port {service.port}" + (f", under {seen.manager}" if seen else ""))
+
+
+@check("service.config", services=[Service], needs=[PLAN, "service.running"], reads=["services", "release"])
+def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
+    """The service runs with the planned settings."""
+    wanted, seen = host.plan.released(service), host.snapshot.services.get(service.name)
+    if wanted is None or seen is None:
+        yield skip(f"{service.name}: gpufleet has no settings for it")
+    elif reasons := changed_settings(wanted, seen.model_dump()):
+        # A new stack or model changes the command too.
+        cause = host.fault(service, "extensions.abi", "model.files") if seen.digest != wanted["digest"] else None
+        yield blocked(cause) if cause else fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again())
+    elif seen.overrides:
+        fix = f"Move what it sets into the inventory and delete it. Then: {host.restart(service)}"
+        if changed := changed_variables(wanted, seen.model_dump()):
+            yield fail(f"{service.name}: {', '.join(seen.overrides)} changes its {', '.join(changed)}", fix)
+        else:
+            yield warn(f"{service.name}: {', '.join(seen.overrides)} overrides its unit", fix)
+    else:
+        yield ok(f"{service.name} runs with the planned settings")
+
+
+@runs_as_planned.and_on_host
+def nothing_else_runs(host: Host) -> Iterator[Finding]:
+    for name in sorted(host.snapshot.services.keys() - {service.name for service in host.plan.services}):
+        yield fail(f"{name} is installed, but is not in the inventory", fix=host.deploy_again())

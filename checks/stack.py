@@ -1,0 +1,96 @@
+"""The installed packages, and DeepSpeed's built ops."""
+
+from collections.abc import Iterator
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from gpufleet.probe.snapshot import Environment, Extensions, Proof
+from gpufleet.validation import Finding, Host, check, fail, ok, skip
+from gpufleet.validation.registry import PLAN
+
+# In an environment of unknown history, a conflict elsewhere is common and mostly harmless.
+SERVING_PACKAGES = {"torch", "torchvision", "deepspeed", "deepspeed-mii", "transformers", "fschat", "torchserve"}
+
+
+def _conflicts(environment: Environment) -> Iterator[str]:
+    packages = {canonicalize_name(package.name): package for package in reversed(environment.packages)}
+    python = {"python_full_version": environment.python, "python_version": environment.python.rpartition(".")[0]}
+    markers = python | {"extra": "", "sys_platform": "linux", "platform_system": "Linux"}
+    for name in sorted(SERVING_PACKAGES & packages.keys()):
+        for text in packages[canonicalize_name(name)].requires:
+            try:
+                wanted = Requirement(text)
+            except InvalidRequirement:
+                continue
+            found = packages.get(canonicalize_name(wanted.name))
+            if wanted.marker and not wanted.marker.evaluate(markers):
+                continue
+            if found is None or not wanted.specifier.contains(found.version, prereleases=True):
+                yield f"{name} needs {wanted.name}{wanted.specifier}, which is {found.version if found else 'missing'}"
+
+
+def _failed_imports(proof: Proof | None) -> list[str]:
+    return [f"{name} does not import: {error}" for name, error in (proof.imports if proof else {}).items()]
+
+
+def _unmanaged_packages(host: Host) -> Finding:
+    environment = host.snapshot.environment
+    if environment is None:
+        return skip("the inventory names no python for this unmanaged host")
+    if environment.missing:
+        return fail(f"there is no program {host.settings.python}", fix="Correct python in the inventory.")
+    if faults := [*_conflicts(environment), *_failed_imports(environment.proof)]:
+        return fail("; ".join(faults[:5]), fix=f"Install matching versions with {host.settings.python} -m pip.")
+    return ok(f"the serving packages among its {len(environment.packages)} have what they require")
+
+
+@check("stack.packages", needs=[PLAN], reads=["stack", "environment"])
+def packages_equal_lock(host: Host) -> Iterator[Finding]:
+    """The installed packages equal the lock, import, and agree with each other."""
+    planned, installed = host.plan.stack, host.snapshot.stack
+    if planned is None:
+        yield _unmanaged_packages(host)
+    elif installed is None:
+        yield fail(f"no stack is current in {host.snapshot.layout.prefix}", fix=host.deploy_again())
+    elif installed.lock_digest != planned.lock.digest:
+        yield fail(
+            f"{installed.id} was not built from the present lock of {planned.lock.name}", fix=host.deploy_again()
+        )
+    elif faults := [change.message for change in installed.changes] or _failed_imports(installed.proof):
+        more = f"; and {len(faults) - 5} more" if faults[5:] else ""
+        yield fail("; ".join(faults[:5]) + more, fix=host.deploy_again())
+    else:
+        yield ok(
+            f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"
+        )
+
+
+def _mismatch(found: Extensions) -> str | None:
+    """DeepSpeed's own rule: the same minor version of torch and, on GPUs, of CUDA."""
+    if found.built_for_torch.split(".")[:2] != found.torch.split(".")[:2]:
+        return f"were built for torch {found.built_for_torch}, but torch is {found.torch}"
+    if found.accelerator == "cuda" and found.built_for_cuda.split(".")[:2] != found.torch_cuda.split(".")[:2]:
+        return f"were built for CUDA {found.built_for_cuda}, but torch has CUDA {found.torch_cuda or 'none'}"
+    return None
+
+
+@check("extensions.abi", needs=["stack.packages"], reads=["stack", "environment"])
+def ops_load(host: Host) -> Iterator[Finding]:
+    """The built ops load in this torch."""
+    stack, planned = host.snapshot.stack, host.plan.stack
+    where = stack or host.snapshot.environment
+    found, proof = (where.extensions, where.proof) if where else (None, None)
+    fix = host.deploy_again() if planned else "Install DeepSpeed again, so that its ops are built for this torch."
+    if stack and planned and stack.build != planned.build:
+        built, wanted = stack.build.model_dump(), planned.build.model_dump()
+        differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
+        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix)
+    elif found is None or not found.ops:
+        yield skip("there are no prebuilt ops")
+    elif mismatch := _mismatch(found):
+        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix)
+    elif proof and proof.ops:
+        yield fail("; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items()), fix=fix)
+    else:
+        yield ok(f"{', '.join(found.ops)}: built for torch {found.built_for_torch}{', and loaded' * bool(proof)}")

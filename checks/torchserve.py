@@ -1,0 +1,105 @@
+"""TorchServe, by its workers and its predictions. /ping says Healthy without either."""
+
+from collections.abc import Iterator
+
+from gpufleet.services.base import Placed
+from gpufleet.services.torchserve import TorchServe
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, unknown, warn
+
+LEAST_JAVA = 17
+
+
+@check("torchserve.java", services=[TorchServe])
+def java_is_new_enough(host: Host, service: Placed) -> Iterator[Finding]:
+    """TorchServe has Java 17 or newer."""
+    result = host.trial(service, "java")
+    if not result["error"] and result["major"] >= LEAST_JAVA:
+        yield ok(f"{service.name} has Java {result['major']}")
+    elif service.managed and (cause := host.fault(service, "stack.packages")):
+        yield blocked(cause)
+    else:
+        message = result["error"] or f"Java is {result['major']}, and TorchServe needs {LEAST_JAVA}"
+        yield fail(f"{service.name}: {message}", fix=f"Give it Java {LEAST_JAVA} or newer, through JAVA_HOME.")
+
+
+@check("torchserve.token", services=[TorchServe], needs=["service.running"])
+def key_works(host: Host, service: Placed) -> Iterator[Finding]:
+    """TorchServe asks for a key, and accepts the one in its key file."""
+    result = host.trial(service, "examination")
+    print_key = f"invoke key --limit {host.name} --service {service.name}"
+    if result["error"]:
+        yield unknown(f"{service.name}: its key could not be tried: {result['error']}")
+    elif result["key_refused"] and not service.managed and not (service.listener and service.listener.cwd):
+        yield unknown(f"{service.name}: {result['key_refused']}", fix="Validate as root, or as its user.")
+    elif result["key_refused"]:
+        yield fail(f"{service.name}: {result['key_refused']}", fix=f"A start makes new keys: {host.restart(service)}")
+    elif result["open"]:
+        yield warn(f"{service.name} answers without a key", fix="Start it without --disable-token-auth.")
+    elif result["renewed"]:
+        message = f"{service.name}: its {' and '.join(result['renewed'])} key had expired, and was renewed"
+        yield warn(message, fix=f"Raise token_expiration_min, and give clients the new key: {print_key}")
+    else:
+        yield ok(f"{service.name} requires a key, and accepts its own")
+
+
+@check("torchserve.snapshot", services=[TorchServe], needs=["service.running"])
+def config_is_not_overridden(host: Host, service: Placed) -> Iterator[Finding]:
+    """No old snapshot overrides TorchServe's configuration."""
+    jvm = service.listener
+    if jvm is None or jvm.env is None:
+        yield unknown(f"{service.name}: its process cannot be read", fix="Validate as root, or as its user.")
+        return
+    config = jvm.env.get("TS_CONFIG_FILE") or dict(zip(jvm.command, jvm.command[1:], strict=False)).get("-f")
+    snapshots = [] if config or "-ncs" in jvm.command else host.trial(service, "snapshots").get("files", [])
+    fix = "Start it with --ts-config FILE and --ncs, and without TS_CONFIG_FILE."
+    if config and (config.endswith(".cfg") or (service.managed and config != f"{service.files}/config.properties")):
+        yield fail(f"{service.name} takes its settings from {config}", fix)
+    elif any(name.endswith("-shutdown.cfg") for name in snapshots) or len(snapshots) > 1:
+        yield fail(f"{service.name} starts from its last snapshot, not from config.properties", fix)
+    elif snapshots:
+        yield warn(f"{service.name} will start from its snapshot {snapshots[-1]} next time", fix)
+    else:
+        yield ok(f"{service.name} reads no snapshot")
+
+
+@check("torchserve.workers", services=[TorchServe], needs=["torchserve.token"])
+def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
+    """Every planned worker of every model is READY."""
+    assert isinstance(service.spec, TorchServe)
+    result = host.trial(service, "examination")
+    if result["error"]:
+        cause = host.fault(service, "service.config")
+        yield (
+            blocked(cause)
+            if cause
+            else fail(f"{service.name} does not answer: {result['error']}", host.restart(service))
+        )
+    elif result["key_refused"]:
+        yield unknown(f"{service.name}: its models cannot be listed without a key")
+    for name, model in result.get("models", {}).items():
+        ready, wanted = model["workers"].count("READY"), max(1, model["wanted"], service.spec.models[name].workers or 0)
+        if ready >= wanted:
+            yield ok(f"{service.name}: {ready} of {wanted} workers of {name} are READY")
+        elif cause := host.fault(service, "model.files", "service.config", "torchserve.snapshot"):
+            yield blocked(cause)
+        else:
+            state = f"has {ready} of {wanted} workers READY" if model["registered"] else "is not loaded"
+            yield fail(f"{service.name}: {name} {state}, whatever /ping says", fix=f"See why: {host.read_log(service)}")
+
+
+@check("torchserve.predict", services=[TorchServe], needs=["torchserve.workers"])
+def sample_is_answered(host: Host, service: Placed) -> Iterator[Finding]:
+    """Each model answers its sample request."""
+    assert isinstance(service.spec, TorchServe)
+    models = host.trial(service, "examination").get("models", {})
+    for name, model in service.spec.models.items():
+        prediction = models.get(name, {}).get("prediction")
+        if model.sample is None:
+            yield unknown(f"{service.name}: {name} has no sample to try", fix=f"Give {name} a sample in the inventory.")
+        elif prediction is None:
+            yield unknown(f"{service.name}: the sample of {name} could not be tried")
+        elif prediction["error"]:
+            message = f"{service.name}: {name} fails its sample: {prediction['error']}"
+            yield fail(message, fix=f"See why: {host.read_log(service)}")
+        else:
+            yield ok(f"{service.name}: {name} answers its sample")

@@ -1,0 +1,1 @@
+"""Renderings for people and for programs."""

@@ -1,0 +1,67 @@
+"""What a deploy would do."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from gpufleet.agent.common import Failure, mask_credentials
+from gpufleet.plan.changes import Changes
+from gpufleet.plan.model import HostPlan, Problem
+from gpufleet.report.terminal import hanging
+from gpufleet.services.base import Placed, Process
+
+
+def _service(service: Placed) -> dict[str, Any]:
+    process = service.process or Process([], {}, {})
+    return {
+        "name": service.name,
+        "kind": service.spec.kind,
+        "gpus": [card.index for card in service.cards],
+        "command": process.command,
+        "env": {name: mask_credentials(value) if "://" in value else value for name, value in process.env.items()},
+        "files": process.files,
+        "bind": service.bind,
+        "ports": service.ports,
+    }
+
+
+def _notes(problems: list[Problem]) -> list[dict[str, str]]:
+    return [{"check": problem.check, "message": problem.message, "fix": problem.fix} for problem in problems]
+
+
+def host_document(plan: HostPlan, failure: Failure | None, workspace: Path) -> dict[str, Any]:
+    changes = Changes.of(plan, workspace)
+    settings = plan.host.settings
+    stack: str | None
+    if changes:
+        stack, reason, problems = changes.stack.lock.name, changes.stack.reason, changes.refusals()
+    else:
+        stack = settings.stack if settings.managed and settings.stack != "auto" else None
+        reason = "it does not answer" if plan.host.deployed else "in maintenance" if settings.managed else "unmanaged"
+        problems = [Problem("host.reachable", failure.message, failure.fix)] if failure and plan.host.deployed else []
+    return {
+        "stack": stack,
+        "device": changes.stack.build.accelerator if changes else None,
+        "reason": reason,
+        "services": [_service(service) for service in plan.services],
+        "changes": list(changes.steps()) if changes and not problems else [],
+        "problems": _notes(problems),
+        "warnings": _notes(list(changes.missing_inputs()) if changes else []),
+    }
+
+
+def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
+    for name, host in hosts.items():
+        what = f"stack {host['stack']} on {host['device']}" if host["device"] else "left alone"
+        yield Text.assemble((name, "bold"), f": {what} ({host['reason']})")
+        for service in host["services"] if host["device"] else []:
+            cards = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
+            yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{cards}")
+        yield from (Text(f"  will {hanging(step, 4)}", style="cyan") for step in host["changes"])
+        for label, style, notes in (("REFUSED", "bold red", host["problems"]), ("WARN", "yellow", host["warnings"])):
+            for note in notes:
+                yield Text.assemble("  ", (label, style), " ", hanging(f"{note['message']}\nfix: {note['fix']}", 4))
+        if host["device"] and not host["changes"] and not host["problems"]:
+            yield Text("  no changes")

@@ -1,0 +1,116 @@
+"""Running checks on snapshots, the plan and trial results, so that one cause gives one failure."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpufleet.agent.common import Failure
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.plan.model import Plan
+from gpufleet.services.base import Placed
+from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
+from gpufleet.validation.host import Host, Untried
+from gpufleet.validation.registry import PLAN, Check
+
+REACHABLE = "host.reachable"
+IGNORED = skip("the inventory ignores it")
+
+TrialResults = Mapping[tuple[Placed, str], dict[str, Any]]
+
+
+@dataclass
+class Validation:
+    fleet: Fleet
+    plan: Plan
+    checks: Mapping[str, Check]
+    unreachable: Mapping[str, Failure]
+    trials: TrialResults
+    _outcomes: dict[tuple[str, str, Placed | None], list[Finding]] = field(default_factory=dict)
+
+    def findings(self, hosts: Collection[str], selected: Collection[str]) -> list[Finding]:
+        """Narrowing a validation must not hide why something that it covers is broken."""
+        found = [finding for name in hosts for finding in self._of_host(name, selected)]
+        shown = set(found)
+        for index, finding in enumerate(list(found)):
+            cause = finding.cause
+            if cause is None or cause in shown:
+                continue
+            shown.add(cause)
+            if cause.host in hosts:
+                found.append(cause)
+            else:
+                message = f"{cause.host}, which it depends on, fails {cause.check}: {cause.message}"
+                found[index] = replace(finding, status="fail", message=message, fix=cause.fix, cause=None)
+        return found
+
+    def fault(self, name: str, service: Placed | None, check_ids: Iterable[str]) -> Finding | None:
+        for check_id in check_ids:
+            if check_id == PLAN:
+                outcome = self._refusals(name)
+            else:
+                check = self.checks[check_id]
+                if check.kinds and not (service and isinstance(service.spec, check.kinds)):
+                    continue
+                outcome = self._outcome(name, check, service if check.kinds else None)
+            for finding in outcome:
+                if finding.status == "fail" or finding.cause:
+                    return finding.cause or finding
+        return None
+
+    def _of_host(self, name: str, selected: Collection[str]) -> Iterator[Finding]:
+        yield from (refusal for refusal in self._refusals(name) if refusal.check in selected)
+        for check in (check for check in self.checks.values() if check.id in selected):
+            services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
+            subjects: list[Placed | None] = [*services, None] if check.on_host else [*services]
+            found = [finding for subject in subjects for finding in self._outcome(name, check, subject)]
+            yield from dict.fromkeys(found or self._label(name, check.id, [skip("the host has no such service")]))
+
+    def _label(self, name: str, check_id: str, findings: Iterable[Finding]) -> list[Finding]:
+        if check_id in self.fleet.hosts[name].settings.ignore_checks:
+            findings = [IGNORED]
+        return [replace(finding, host=name, check=check_id) for finding in findings]
+
+    def _refusals(self, name: str) -> list[Finding]:
+        found = []
+        for problem in self.plan[name].problems:
+            silence = self.fault(problem.silent_peer, None, [REACHABLE]) if problem.silent_peer else None
+            found += self._label(
+                name, problem.check, [blocked(silence) if silence else fail(problem.message, problem.fix)]
+            )
+        return found
+
+    def _outcome(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
+        key = (name, check.id, service)
+        if key not in self._outcomes:
+            self._outcomes[key] = self._label(name, check.id, self._run(name, check, service))
+        return self._outcomes[key]
+
+    def _run(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
+        plan = self.plan[name]
+        if plan.host.settings.maintenance:
+            return [skip("the host is in maintenance")]
+        if name in self.unreachable:
+            if check.id == REACHABLE:
+                return [fail(self.unreachable[name].message, self.unreachable[name].fix)]
+            cause = self.fault(name, None, [REACHABLE])
+            return [blocked(cause) if cause else skip("the host does not answer")]
+        if plan.snapshot is None:
+            return [unknown("the host was not examined")]
+        if cause := self.fault(name, service, check.needs):
+            return [blocked(cause)]
+        for part in check.reads:
+            if error := plan.snapshot.errors.get(part):
+                return [unknown(f"the probe could not read its {part}: {error}", "Try again with a longer --timeout.")]
+
+        function = check.on_service if service else check.on_host
+        assert function
+        host = Host(self, plan, plan.snapshot)
+        try:
+            found = list((function(host, service) if service else function(host)) or [])
+        except Untried as untried:
+            return [unknown(str(untried))]
+        except Exception as error:
+            return [unknown(f"the check itself failed: {type(error).__name__}: {error}")]
+        if found or (check.kinds and not service):
+            return found
+        return [ok(f"{service.name}: {check.summary}" if service else check.summary)]

@@ -1,0 +1,55 @@
+"""What a check sees."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gpufleet.plan.model import HostPlan
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.services.base import Placed
+from gpufleet.validation.findings import Finding
+
+if TYPE_CHECKING:
+    from gpufleet.validation.engine import Validation
+
+
+class Untried(Exception):
+    """A check asked for a trial that was not made."""
+
+
+class Host:
+    def __init__(self, validation: Validation, plan: HostPlan, snapshot: Snapshot) -> None:
+        self._validation = validation
+        self.name = plan.host.name
+        self.settings = plan.host.settings
+        self.workspace = validation.fleet.workspace
+        self.plan = plan
+        self.snapshot = snapshot
+
+    def tried(self, service: Placed, label: str) -> dict[str, Any] | None:
+        """A trial's result, if it was made. Its `error` is None if all went well."""
+        return self._validation.trials.get((service, label))
+
+    def trial(self, service: Placed, label: str) -> dict[str, Any]:
+        """As `tried`, but a trial that was not made leaves the check unknown."""
+        result = self.tried(service, label)
+        if result is None:
+            raise Untried(f"{service.name}: it could not be tried")
+        return result
+
+    def fault(self, service: Placed, *check_ids: str) -> Finding | None:
+        """The failure behind the first of those checks that does not hold, for a service of any host."""
+        return self._validation.fault(service.host, service, check_ids)
+
+    def deploy_again(self) -> str:
+        return f"invoke deploy --limit {self.name}"
+
+    def read_log(self, service: Placed) -> str:
+        if not service.managed:
+            return f"Read the log of {service.label}."
+        return f"invoke logs --limit {service.host} --service {service.name}"
+
+    def restart(self, service: Placed) -> str:
+        if not service.managed:
+            return f"Restart {service.label}."
+        return f"invoke restart --limit {service.host} --service {service.name}"

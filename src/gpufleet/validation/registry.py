@@ -1,0 +1,107 @@
+"""Registering checks, and loading them from the built-in and the workspace's checks/."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpufleet.errors import UsageError, suggest
+from gpufleet.resources import builtin_and_own
+
+if TYPE_CHECKING:
+    from gpufleet.services.base import Service
+    from gpufleet.validation.findings import Finding
+
+# Stands in `needs` for "the host can take its plan".
+PLAN = "plan"
+# Ids that the public interface holds for checks to come. ignore_checks accepts them, and the plan's refusals use some.
+RESERVED_IDS = frozenset(
+    f"{subject}.{name}"
+    for subject, names in {
+        "host": "memory shm limits address",
+        "driver": "module libraries version fabric-manager persistence",
+        "gpu": "count health throttle links arch ids memory compute p2p",
+        "toolkit": "files version compiler",
+        "extensions": "locks build",
+        "mii": "generate",
+        "network": "collective",
+    }.items()
+    for name in names.split()
+)
+
+
+@dataclass
+class Check:
+    id: str
+    needs: Sequence[str]
+    reads: Sequence[str]
+    kinds: tuple[type[Service], ...]
+    summary: str
+    on_service: Callable[..., Iterable[Finding]] | None = None
+    on_host: Callable[..., Iterable[Finding]] | None = None
+
+    def and_on_host(self, function: Callable[..., Iterable[Finding]]) -> Check:
+        """Give a check of services a part that looks at the host as a whole."""
+        self.on_host = function
+        return self
+
+
+def check(
+    check_id: str, *, needs: Sequence[str] = (), reads: Sequence[str] = (), services: Sequence[type[Service]] = ()
+) -> Callable[[Callable[..., Iterable[Finding]]], Check]:
+    """Make a check of `function(host)` or, with `services`, of `function(host, service)` for each of those kinds.
+
+    It is skipped if a check in `needs` failed for the same host or service, and unknown if the probe could not
+    read a part of the snapshot in `reads`. If it yields nothing it passes, with its docstring's first line.
+    """
+
+    def register(function: Callable[..., Iterable[Finding]]) -> Check:
+        summary = (function.__doc__ or "It holds.").strip().splitlines()[0]
+        parts = (function, None) if services else (None, function)
+        return Check(check_id, needs, reads, tuple(services), summary, *parts)
+
+    return register
+
+
+@cache
+def load_checks(workspace: Path) -> dict[str, Check]:
+    checks: dict[str, Check] = {}
+    origins: dict[str, Path] = {}
+    for path in (path for folder in builtin_and_own(workspace, "checks") for path in sorted(folder.glob("[!._]*.py"))):
+        try:
+            names = runpy.run_path(str(path))
+        except Exception as error:
+            raise UsageError(f"{path} cannot be loaded: {type(error).__name__}: {error}") from None
+        for found in (value for value in names.values() if isinstance(value, Check)):
+            if checks.setdefault(found.id, found) is not found:
+                raise UsageError(f"the check id {found.id} is used twice: in {origins[found.id]} and in {path}")
+            origins[found.id] = path
+    for found in checks.values():
+        for need in set(found.needs) - {PLAN, *checks}:
+            raise UsageError(
+                f"{origins[found.id]}: {found.id} needs the unknown check {need!r}. {suggest(need, checks)}"
+            )
+    return checks
+
+
+def known_ids(checks: dict[str, Check]) -> set[str]:
+    return {*checks, *RESERVED_IDS}
+
+
+def select_checks(checks: dict[str, Check], only: str | None) -> set[str]:
+    """`only` has ids and prefixes, such as "host.disk,fastchat"."""
+    if only is None:
+        return known_ids(checks)
+    chosen: set[str] = set()
+    for word in map(str.strip, only.split(",")):
+        prefix = word.removesuffix("*").removesuffix(".")
+        found = {name for name in known_ids(checks) if name == prefix or name.startswith(f"{prefix}.")}
+        if not found & checks.keys():
+            fix = suggest(word, {*checks, *(name.partition(".")[0] for name in checks)})
+            raise UsageError(f"--only {word!r} matches no check\n  fix: {fix}")
+        chosen |= found
+    return chosen

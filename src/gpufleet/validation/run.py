@@ -1,0 +1,65 @@
+"""A validation from end to end: probe, plan, try, check."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from gpufleet.agent.common import Failure
+from gpufleet.agent.trials import GRACE_SECONDS
+from gpufleet.fleet.fleet import Fleet, InventoryError
+from gpufleet.fleet.host import Mistake
+from gpufleet.fleet.settings import Invalid
+from gpufleet.plan.build import make_plan
+from gpufleet.plan.model import Plan
+from gpufleet.probe.remote import Remote, on_each
+from gpufleet.probe.survey import survey
+from gpufleet.services.base import Placed, Trial
+from gpufleet.validation.engine import TrialResults, Validation
+from gpufleet.validation.findings import Finding
+from gpufleet.validation.registry import Check
+
+
+def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -> dict[tuple[Placed, str], Trial]:
+    found = {}
+    for service in (service for host in plan.values() for service in host.services if service.examined):
+        try:
+            trials = service.spec.trials(service)
+        except Invalid as error:
+            raise InventoryError([Mistake(service.host, service.name, str(error), error.fix)]) from None
+        for label, trial in trials.items():
+            asked_for = service.host in hosts and any(check in selected for check in trial.only_for)
+            if plan[trial.on].snapshot and (asked_for or not trial.only_for):
+                found[service, label] = trial
+    return found
+
+
+def run_trials(
+    remotes: Mapping[str, Remote], trials: Mapping[tuple[Placed, str], Trial], timeout: float
+) -> tuple[TrialResults, dict[str, Failure]]:
+    """One command on each host that has something to try."""
+    keys = list(trials)
+    by_host: dict[str, dict[str, Any]] = defaultdict(dict)
+    for index, trial in enumerate(trials.values()):
+        by_host[trial.on][str(index)] = trial.to_json()
+
+    def attempt(name: str) -> Any:
+        longest = max(trial["timeout"] for trial in by_host[name].values())
+        return remotes[name].ask("trials.run", longest + GRACE_SECONDS + timeout, trials=by_host[name])
+
+    replies, failures = on_each(by_host, attempt)
+    return {keys[int(index)]: result for reply in replies.values() for index, result in reply.items()}, failures
+
+
+def validate(
+    fleet: Fleet,
+    remotes: Mapping[str, Remote],
+    checks: Mapping[str, Check],
+    hosts: Collection[str],
+    selected: Collection[str],
+    deep: bool,
+    timeout: float,
+) -> list[Finding]:
+    snapshots, unreachable = survey(fleet, remotes, fleet.with_peers(hosts), timeout, deep=hosts if deep else ())
+    plan = make_plan(fleet, snapshots)
+    results, lost = run_trials(remotes, plan_trials(plan, hosts, selected), timeout)
+    return Validation(fleet, plan, checks, unreachable | lost, results).findings(hosts, selected)
