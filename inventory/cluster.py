@@ -1,0 +1,52 @@
+"""An example fleet. Uncomment it, put in your own hosts, and run: invoke plan --inventory inventory/cluster.py
+
+It is commented out so that nothing connects to these made-up names.
+"""
+
+# A group is a list of hosts, or a pair of that list and the settings that they share.
+# _ssh = {"ssh_user": "ops", "_sudo": True}
+#
+# front = (
+#     [
+#         (
+#             "ctl-01",
+#             {
+#                 "device": "cpu",
+#                 "fastchat_controller": {},
+#                 # Beyond loopback, the API needs a key. It is read on the control machine.
+#                 "fastchat_api": {"listen": "0.0.0.0", "api_key": {"env": "FLEET_API_KEY"}},
+#                 "fastchat_web": {},
+#             },
+#         ),
+#     ],
+#     _ssh,
+# )
+#
+# nodes = (
+#     [
+#         (
+#             "gpu-01",
+#             {
+#                 "fastchat_workers": [{"name": "vicuna", "model": "lmsys/vicuna-7b-v1.5", "gpus": [0]}],
+#                 "torchserve": [
+#                     {
+#                         "name": "classify",
+#                         "gpus": "3-7",
+#                         "models": {"sst2": {"archive": "models/sst2.mar", "sample": "A fine film."}},
+#                     },
+#                 ],
+#             },
+#         ),
+#         (
+#             "gpu-02",
+#             {
+#                 # No internet here: `invoke bundle` fills this folder, and the deploy uploads from it.
+#                 "bundle": "bundle",
+#                 "fastchat_workers": [{"name": "vicuna", "model": "lmsys/vicuna-7b-v1.5", "gpu_count": 2}],
+#             },
+#         ),
+#         # Deploys leave this one alone. validate examines it, and the environment that python names.
+#         ("old-07", {"managed": False, "python": "/opt/conda/envs/llm/bin/python"}),
+#     ],
+#     _ssh,
+# )

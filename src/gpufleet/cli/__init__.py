@@ -1,0 +1,1 @@
+"""The gpufleet command, and the invoke tasks over it."""

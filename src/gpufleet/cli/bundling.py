@@ -1,0 +1,38 @@
+"""bundle."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from gpufleet.cli.context import Context
+from gpufleet.errors import UsageError
+from gpufleet.fleet.host import FleetHost
+from gpufleet.stacks.bundle import Bundle
+
+DEFAULT_FOLDER = "bundle"
+
+
+def bundle(inventory: str, limit: str | None, output: str | None) -> int:
+    context = Context(inventory, limit)
+    fleet = context.fleet
+    hosts = [fleet.hosts[name] for name in context.hosts if fleet.hosts[name].settings.managed]
+    if not hosts:
+        raise UsageError("there is nothing to gather: these hosts are unmanaged")
+    offline = [host for host in hosts if host.settings.bundle]
+    by_folder: dict[str, list[FleetHost]] = defaultdict(list)
+    for host in hosts if output or not offline else offline:
+        by_folder[output or host.settings.bundle or DEFAULT_FOLDER].append(host)
+
+    for folder, served in by_folder.items():
+        target = Bundle(context.workspace / Path(folder).expanduser())
+        # Models first: a mistyped name should not cost the stack's download before it shows.
+        models = {ref: host for host in served for spec in host.services.values() for ref in spec.model_refs()}
+        for ref, host in models.items():
+            if ref.from_hub:
+                target.add_model(ref, fleet.hub_env(host))
+        for lock in {lock.name: lock for host in served for lock in fleet.candidate_locks(host)}.values():
+            target.add_stack(lock)
+        unset = any(host.settings.bundle != folder for host in served)
+        print(
+            f"{folder} is complete." + (f' Hosts install from it when they have "bundle": "{folder}".' if unset else "")
+        )
+    return 0

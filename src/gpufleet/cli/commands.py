@@ -1,0 +1,83 @@
+"""Every command and its options, as data. The gpufleet parser and the invoke tasks are both made from this."""
+
+from dataclasses import dataclass
+
+DEFAULT_INVENTORY = "inventory/gpu.py"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    help: str
+    default: str | int | bool | None = None
+    choices: tuple[str, ...] | None = None
+    positional: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    module: str
+    help: str
+    options: tuple[Option, ...] = ()
+    read_only: bool = False
+
+
+INVENTORY = Option("inventory", "the inventory file", DEFAULT_INVENTORY)
+HOSTS = (INVENTORY, Option("limit", "only these hosts, groups or patterns, separated by commas"))
+FORMAT = Option("format", "text for people, or json", "text", ("text", "json"))
+TIMEOUT = Option("timeout", "the seconds that each host has to answer", 30)
+SERVICE = Option("service", "only the service of this name")
+
+COMMANDS = (
+    Command("demo", "deploying", "Deploy and validate this machine, and show how to call it.", (INVENTORY,)),
+    Command("down", "services", "Stop this machine's services.", (INVENTORY,)),
+    Command("plan", "inspecting", "Show what a deploy would do, and why.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
+    Command("deploy", "deploying", "Run deploys/serve.py without a prompt, then validate.", HOSTS),
+    Command(
+        "validate",
+        "inspecting",
+        "Check that every host is as planned, and serves.",
+        (
+            *HOSTS,
+            Option("only", "check ids or prefixes, separated by commas"),
+            Option("deep", "also import the packages, load the ops, and checksum every file", False),
+            Option("strict", "exit 1 on a warning or an unknown too", False),
+            FORMAT,
+            Option("output", "write the report to this file"),
+            TIMEOUT,
+        ),
+    ),
+    Command("status", "services", "List the services and their state.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
+    Command(
+        "logs",
+        "services",
+        "Show the end of the services' logs.",
+        (*HOSTS, SERVICE, Option("lines", "how many lines of each", 50)),
+        read_only=True,
+    ),
+    Command("restart", "services", "Restart services, and wait until they answer.", (*HOSTS, SERVICE)),
+    Command(
+        "key",
+        "services",
+        "Print the key of a TorchServe instance.",
+        (*HOSTS, SERVICE, Option("kind", "which of its keys", "inference", ("inference", "management"))),
+    ),
+    Command(
+        "bundle",
+        "bundling",
+        "Gather packages and models for hosts without internet.",
+        (*HOSTS, Option("output", "the folder to fill (default: each host's `bundle`, or ./bundle)")),
+    ),
+    Command("lock", "workspace", "Resolve recipes into stacks/NAME.lock.json.", (Option("stack", "only this stack"),)),
+    Command("init", "workspace", "Write a new workspace.", (Option("directory", "where", positional=True),)),
+    Command(
+        "test",
+        "workspace",
+        "Run gpufleet's own tests, in a clone.",
+        (
+            Option("quick", "only those that install no stack and need no root", False),
+            Option("slow", "also the slow builds", False),
+        ),
+    ),
+)

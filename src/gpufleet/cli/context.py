@@ -1,0 +1,54 @@
+"""What each command that reads the inventory starts from."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import gevent
+from pyinfra.api.output import set_echo
+
+from gpufleet.agent.common import Failure
+from gpufleet.errors import UsageError
+from gpufleet.fleet.fleet import build_fleet
+from gpufleet.fleet.inventory import host_data, load_state, select
+from gpufleet.plan.build import make_plan
+from gpufleet.plan.model import Plan
+from gpufleet.probe.remote import Remote
+from gpufleet.probe.survey import PROBE_SECONDS, survey
+from gpufleet.report.terminal import printable
+from gpufleet.validation.registry import known_ids, load_checks
+
+LOCAL = "@local"
+
+
+class Context:
+    def __init__(self, inventory: str, limit: str | None = None, local_only: bool = False) -> None:
+        self.inventory = inventory
+        self.workspace = Path.cwd()
+        # What an inventory or a check prints must not end up in a JSON document.
+        with redirect_stdout(sys.stderr):
+            state = load_state(inventory, self.workspace)
+            self.checks = load_checks(self.workspace)
+        self.fleet = build_fleet(host_data(state.inventory), self.workspace, known_ids(self.checks))
+        if local_only and LOCAL not in self.fleet.hosts:
+            raise UsageError(
+                f'this command acts on {LOCAL} alone, which {inventory} lacks\n  fix: Add ("{LOCAL}", {{...}}).'
+            )
+        self.hosts = select(state.inventory, LOCAL if local_only else limit)
+        self.remotes = {host.name: Remote(host) for host in state.inventory}
+        set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
+        hub = gevent.get_hub()
+        hub.NOT_ERROR = (*hub.NOT_ERROR, KeyboardInterrupt)
+
+    def plan(self, timeout: float = PROBE_SECONDS, with_peers: bool = True) -> tuple[Plan, dict[str, Failure]]:
+        """The plan, and why each of the chosen hosts that has no snapshot has none."""
+        names = self.fleet.with_addresses(self.hosts) if with_peers else self.hosts
+        snapshots, failures = survey(self.fleet, self.remotes, names, timeout)
+        return make_plan(self.fleet, snapshots), {name: failures[name] for name in self.hosts if name in failures}
+
+
+def report(failures: dict[str, Failure]) -> int:
+    """Show the failures, and return the exit status."""
+    for name, failure in failures.items():
+        print(f"{name}: {printable(str(failure))}", file=sys.stderr)
+    return int(bool(failures))

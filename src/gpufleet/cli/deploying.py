@@ -1,0 +1,53 @@
+"""deploy and demo."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from gpufleet.agent.drift import PROXY_VARIABLES
+from gpufleet.cli.commands import DEFAULT_INVENTORY
+from gpufleet.cli.context import LOCAL, Context
+from gpufleet.cli.inspecting import show_plan, show_validation
+from gpufleet.errors import UsageError
+
+DEPLOY = "deploys/serve.py"
+
+
+def _deploy_and_validate(context: Context) -> int:
+    if not Path(DEPLOY).is_file():
+        raise UsageError(
+            f"there is no {DEPLOY} here\n  fix: Run it in a workspace, or make one with `gpufleet init DIR`."
+        )
+    # pyinfra connects to every host that it is given, and fails if one in maintenance is switched off.
+    hosts = [name for name in context.hosts if context.fleet.hosts[name].deployed]
+    limit = [f"--limit={name}" for name in hosts] if len(hosts) < len(context.fleet.hosts) else []
+    if hosts:
+        inventory = str(Path(context.inventory).absolute())
+        status = subprocess.call([sys.executable, "-m", "pyinfra", "-y", *limit, inventory, DEPLOY])
+        if status:
+            return 2 if status == 2 else 1
+    print(flush=True)
+    return show_validation(context)
+
+
+def deploy(inventory: str, limit: str | None) -> int:
+    return _deploy_and_validate(Context(inventory, limit))
+
+
+def demo(inventory: str) -> int:
+    context = Context(inventory, local_only=True)
+    if status := show_plan(context) or _deploy_and_validate(context):
+        return status
+
+    script = context.workspace / "run"
+    program = [str(script if script.is_file() else Path(sys.executable).with_name("gpufleet"))]
+    chosen = [] if inventory == DEFAULT_INVENTORY else ["--inventory", inventory]
+    limit = ["--limit", LOCAL] if len(context.fleet.hosts) > 1 else []
+    curl = ["curl", "--noproxy", "'*'"] if any(name in os.environ for name in PROXY_VARIABLES) else ["curl"]
+    for service in context.plan()[0][LOCAL].services:
+        if example := service.spec.example(service, shlex.join([*program, "key", *chosen, *limit])):
+            print(f"\n{example[0]}:\n  {' '.join([*curl, *example[1]])}")
+    print(f"\nStop it all:\n  {shlex.join([*program, 'down', *chosen])}")
+    return 0

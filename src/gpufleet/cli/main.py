@@ -1,0 +1,68 @@
+"""The gpufleet command."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+from gpufleet.agent.common import Failure
+from gpufleet.cli.commands import COMMANDS, INVENTORY, Command, Option
+from gpufleet.errors import UsageError
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) <= 10**6):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1000000")
+    return int(text)
+
+
+def _add(parser: argparse.ArgumentParser, option: Option) -> None:
+    if option.positional:
+        parser.add_argument(option.name, help=option.help)
+    elif option.default is False:
+        parser.add_argument(f"--{option.name}", action="store_true", help=option.help)
+    else:
+        parser.add_argument(
+            f"--{option.name}",
+            default=option.default,
+            type=_positive if isinstance(option.default, int) else str,
+            choices=option.choices,
+            help=option.help + (" (default: %(default)s)" if option.default else ""),
+        )
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpufleet", description="Take GPU hosts from bare to serving, and prove it.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        subparser = commands.add_parser(command.name, help=command.help, description=command.help, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        for option in command.options:
+            _add(subparser, option)
+    return parser
+
+
+def _run(command: Command, options: dict[str, Any]) -> int:
+    if INVENTORY in command.options:
+        import_module("pyinfra_cli")  # it patches for gevent, which must happen before ssl is imported
+    try:
+        return int(getattr(import_module(f"gpufleet.cli.{command.module}"), command.name)(**options))
+    except UsageError as error:
+        print(f"gpufleet: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Failure, OSError) as error:
+        print(f"gpufleet: {error}", file=sys.stderr)
+        return 1
+
+
+def main() -> None:
+    options = vars(make_parser().parse_args())
+    try:
+        sys.exit(_run(options.pop("command"), options))
+    except KeyboardInterrupt:
+        print("gpufleet: interrupted", file=sys.stderr)
+        sys.exit(130)

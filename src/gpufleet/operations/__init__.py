@@ -1,0 +1,25 @@
+"""The steps that deploys are written in. Privileges come from the inventory's `_sudo`, or from `--sudo`."""
+
+import pyinfra_cli  # noqa: F401 (patches for gevent, which must come first)
+
+from gpufleet.operations.guard import check_inventory_first
+from gpufleet.operations.steps import (
+    install_models,
+    install_stack,
+    publish_stack,
+    refuse_unfit_host,
+    remove_everything,
+    switch_release,
+    wait_for_services,
+)
+
+__all__ = [
+    "check_inventory_first",
+    "install_models",
+    "install_stack",
+    "publish_stack",
+    "refuse_unfit_host",
+    "remove_everything",
+    "switch_release",
+    "wait_for_services",
+]

@@ -1,0 +1,55 @@
+"""Making the pyinfra command refuse a bad inventory before it connects."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import click
+from pyinfra.api import State
+from pyinfra.context import ctx_state
+
+from gpufleet.errors import UsageError
+from gpufleet.fleet.fleet import Fleet, build_fleet
+from gpufleet.fleet.inventory import host_data, require_file
+from gpufleet.validation.registry import known_ids, load_checks
+
+
+@contextmanager
+def usage_errors_exit() -> Iterator[None]:
+    """pyinfra would show a traceback, and exit 1."""
+    try:
+        yield
+    except UsageError as error:
+        print(f"gpufleet: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+@cache
+def fleet_of(state: State) -> Fleet:
+    workspace = Path(state.cwd or ".").resolve()
+    return build_fleet(host_data(state.inventory), workspace, known_ids(load_checks(workspace)))
+
+
+def check_inventory_first() -> None:
+    """For config.py, the only file of a workspace that pyinfra runs before it connects."""
+    command = click.get_current_context(silent=True)
+    if command is None:  # gpufleet's own commands read config.py too, and check for themselves
+        return
+    if command.params["inventory"].endswith(".py"):
+        with usage_errors_exit():
+            require_file(command.params["inventory"])
+    if not all(operation.endswith(".py") for operation in command.params["operations"]):
+        return  # debug-inventory, exec and the like must work on a bad inventory too
+    state = ctx_state.get()
+    init = state.init
+
+    # pyinfra has no hook between loading the inventory and connecting: init() drops all callbacks.
+    def init_and_check(*arguments: Any, **options: Any) -> None:
+        init(*arguments, **options)
+        with usage_errors_exit():
+            fleet_of(state)
+
+    state.init = init_and_check

@@ -1,0 +1,58 @@
+"""What all hosts of one pyinfra run share: one survey and one plan."""
+
+from functools import cache
+
+from gevent.lock import Semaphore
+from pyinfra.api import State
+from pyinfra.context import ctx_state
+
+from gpufleet.operations.guard import fleet_of, usage_errors_exit
+from gpufleet.plan.build import make_plan
+from gpufleet.plan.changes import Changes
+from gpufleet.probe.remote import Remote
+from gpufleet.probe.survey import PROBE_SECONDS, survey
+
+_first_host = Semaphore()
+
+
+class Rollout:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.fleet = fleet_of(state)
+        self.remotes = {host.name: Remote(host) for host in state.inventory}
+        self.targets = {host.name for host in state.active_hosts if self.fleet.hosts[host.name].deployed}
+        lost = {host.name for host in state.failed_hosts}
+        names = [name for name in self.fleet.with_addresses(self.targets) if name not in lost]
+        # More patient than a validation: a host that is being deployed to is often busy.
+        snapshots, self.failures = survey(self.fleet, self.remotes, names, 2 * PROBE_SECONDS)
+        self.plan = make_plan(self.fleet, snapshots)
+        self.unswitched: set[str] = set()
+        self._unawaited: list[str] = []
+
+    def changes(self, name: str) -> Changes:
+        found = Changes.of(self.plan[name], self.fleet.workspace)
+        assert found
+        return found
+
+    def ready_to_wait(self, name: str) -> list[str]:
+        """Under --serial a worker's turn may come before its controller's. Its wait is then put off until that."""
+        coming = self.unswitched - {host.name for host in self.state.failed_hosts}
+        self._unawaited.append(name)
+        ready = [
+            host
+            for host in self._unawaited
+            if not any(
+                peer.host in coming for one in self.plan[host].services for peer in one.spec.waits_for(one.callees)
+            )
+        ]
+        self._unawaited = [host for host in self._unawaited if host not in ready]
+        return ready
+
+
+_rollout = cache(Rollout)
+
+
+def current_rollout() -> Rollout:
+    """pyinfra runs a deploy once for each host, all at once. The first to get here does the work."""
+    with _first_host, usage_errors_exit():
+        return _rollout(ctx_state.get())

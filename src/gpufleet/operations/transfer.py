@@ -1,0 +1,65 @@
+"""Getting stacks, models and archives onto a host: by its own downloads, or from the control machine."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from gpufleet.agent.common import PROGRESS_SECONDS, human_size
+from gpufleet.agent.models import DOWNLOAD_SECONDS, as_stored
+from gpufleet.agent.sources import download_settings
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.plan.changes import Changes
+from gpufleet.probe.remote import Remote
+from gpufleet.stacks import origins
+
+VERIFY_SECONDS = 3600
+
+
+def _upload(remote: Remote, changes: Changes, files: list[tuple[Path, dict[str, Any]]]) -> None:
+    """Send what the host lacks. It verifies every file, and keeps the good ones of an interrupted transfer."""
+    layout, uid = changes.snapshot.layout, changes.snapshot.login_uid
+    by_checksum = {file["sha256"]: (source, file) for source, file in files}
+    described = [file for _, file in by_checksum.values()]
+    lacking = [
+        by_checksum[sha256]
+        for sha256 in remote.ask("store.expect", VERIFY_SECONDS, layout=layout, files=described, uid=uid)
+    ]
+    total, sent, reported = sum(file["size"] for _, file in lacking), 0, time.monotonic()
+    for source, file in lacking:
+        remote.upload(source, layout.incoming / file["sha256"])
+        sent += file["size"]
+        if time.monotonic() - reported > PROGRESS_SECONDS:
+            reported = time.monotonic()
+            remote.host.log(f"uploaded {human_size(sent)} of {human_size(total)}")
+    if lacking:
+        remote.do("store.receive", VERIFY_SECONDS, layout=layout, files=[file for _, file in lacking])
+
+
+def _sources(fleet: Fleet, remote: Remote, changes: Changes) -> dict[str, Any] | None:
+    if changes.bundle:
+        return None
+    # A remote host has its own settings. This machine's would be lost only to sudo.
+    inherited = download_settings(os.environ) if remote.local else {}
+    return origins.sources(inherited | fleet.download_env(changes.plan.host))
+
+
+def send_stack(fleet: Fleet, remote: Remote, changes: Changes) -> None:
+    if changes.bundle:
+        packages = [package.model_dump() for package in changes.stack.lock.packages]
+        _upload(remote, changes, [(changes.bundle.path(package), package) for package in packages])
+    arguments = {"stack": changes.stack.to_json(), "sources": _sources(fleet, remote, changes)}
+    remote.do("stack.install", DOWNLOAD_SECONDS, layout=changes.snapshot.layout, **arguments)
+
+
+def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
+    common = {"layout": changes.snapshot.layout, "stack": changes.stack.id}
+    for ref in changes.models:
+        manifest = changes.bundle.manifest(ref) if changes.bundle else None
+        if changes.bundle and manifest:
+            _upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
+        origin = {"manifest": manifest, "sources": _sources(fleet, remote, changes)}
+        remote.do("models.install", DOWNLOAD_SECONDS, **common, **ref.to_json(), **origin)
+    for archive in changes.archives:
+        _upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
+        remote.do("models.install_archive", VERIFY_SECONDS, **common, archive=archive.to_json())

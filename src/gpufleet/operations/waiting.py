@@ -1,0 +1,26 @@
+"""Waiting until services answer."""
+
+from gpufleet.agent.common import Failure
+from gpufleet.fleet.settings import Invalid
+from gpufleet.probe.remote import Remote
+from gpufleet.services.base import Placed
+
+
+def wait_until_ready(remote: Remote, services: list[Placed]) -> None:
+    if not services:
+        return
+    try:
+        trials = {service.name: service.spec.ready_trials(service) for service in services}
+    except Invalid as error:
+        raise Failure(str(error), error.fix) from None
+    wanted = [
+        {
+            "name": service.name,
+            "start_timeout": service.spec.start_timeout,
+            "ready": {str(index): trial.to_json() for index, trial in enumerate(trials[service.name])},
+        }
+        for service in services
+    ]
+    last_round = sum(2 * trial.timeout for found in trials.values() for trial in found) + 60
+    deadline = max(service.spec.start_timeout for service in services) + last_round
+    remote.do("services.wait", deadline, layout=services[0].layout, wanted=wanted)
