@@ -138,7 +138,7 @@ def expect(layout: Layout, files: list[Json], uid: int) -> list[str]:
 def receive(layout: Layout, files: list[Json]) -> None:
     """Verify the uploaded files and take them into the cache."""
     with changing(layout):
-        damaged = [file["file"] for file in files if not _admit(layout, file)]
+        damaged = [file.get("path") or file["file"] for file in files if not _admit(layout, file)]
     if damaged:
         raise Failure(
             f"wrong checksum, so not installed: {', '.join(damaged)}",
