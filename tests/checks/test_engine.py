@@ -1,0 +1,116 @@
+import pytest
+
+from gpufleet.errors import UsageError
+from gpufleet.report.findings import findings_text
+from gpufleet.validation.findings import all_well
+from gpufleet.validation.registry import load_checks, select_checks
+from tests.paper import PaperFleet, bare
+from tests.support import ROOT
+
+SITE_CHECK = """
+from gpufleet.validation import check, fail
+
+@check({id!r})
+def site(host):
+    yield fail({message}, fix="Mend it.")
+"""
+
+
+def with_site_check(folder, check_id="site.rack", message="host.name"):
+    (folder / "checks").mkdir()
+    (folder / "checks/site.py").write_text(SITE_CHECK.format(id=check_id, message=message))
+    return folder
+
+
+def test_every_check_passes_on_a_healthy_fleet(paper):
+    findings = paper.findings()
+    assert {finding.check for finding in findings if finding.status == "pass"} == set(load_checks(ROOT))
+    assert [finding.status for finding in findings if finding.status != "pass"] == ["skip"] * 12
+
+
+def test_the_manual_lists_every_check():
+    manual = (ROOT / "docs/checks.md").read_text()
+    assert [check for check in load_checks(ROOT) if f"| `{check}` |" not in manual] == []
+
+
+@pytest.mark.parametrize("host", ["ctl", "one"])
+def test_a_silent_host_is_one_finding(paper, host):
+    del paper.snapshots[host]
+    paper.only_fault("fail", host, "host.reachable")
+
+
+def test_a_host_that_was_never_deployed_is_one_finding(paper):
+    paper.snapshots["two"] = bare(3)
+    paper.results["two", "ts", "java"] = {"error": "cannot run java"}
+    assert "invoke deploy --limit two" in paper.only_fault("fail", "two", "stack.packages")
+
+
+def test_a_host_that_cannot_take_its_plan_is_one_finding(paper):
+    paper.hosts["one"]["device"] = "cuda"
+    assert "no usable GPU" in paper.only_fault("fail", "one", "driver.module")
+
+
+def test_two_causes_are_two_failures(paper):
+    paper.stop("one", "w")
+    paper.stop("two", "ts")
+    assert [finding.host for finding in paper.findings() if finding.status == "fail"] == ["one", "two"]
+
+
+def test_narrowing_does_not_hide_the_cause(paper):
+    paper.stop("ctl", "fastchat-controller")
+    paper.only_fault("fail", "ctl", "service.running", only="fastchat.registry")
+    assert "ctl, which it depends on" in paper.only_fault("fail", "one", "fastchat.controller", limit=["one"])
+    assert all_well(paper.findings(only="host.disk"), strict=True)
+
+
+def test_a_part_that_was_not_read_never_passes(paper):
+    paper.snapshots["one"].errors = {"disks": "no result within 21 s"}
+    paper.only_fault("unknown", "one", "host.disk")
+    assert all_well(paper.findings(), strict=False)
+    assert not all_well(paper.findings(), strict=True)
+
+
+def test_an_ignored_check_is_skipped(paper):
+    paper.snapshots["one"].disks[0].free = 0
+    paper.hosts["one"]["ignore_checks"] = ["host.disk", "driver.persistence"]
+    assert [finding.status for finding in paper.findings(["one"], "host.disk")] == ["skip"]
+
+
+def test_a_host_in_maintenance_is_skipped_and_not_missed(paper):
+    paper.hosts["one"]["maintenance"] = True
+    del paper.snapshots["one"]
+    assert {finding.status for finding in paper.findings(["one"])} == {"skip"}
+    assert all_well(paper.findings(), strict=True)
+
+
+def test_only_takes_ids_and_prefixes():
+    checks = load_checks(ROOT)
+    assert select_checks(checks, "host.disk, service") == {"host.disk", "service.running", "service.config"}
+    with pytest.raises(UsageError, match="Did you mean 'fastchat'"):
+        select_checks(checks, "fastcat")
+
+
+def test_a_workspace_adds_checks(tmp_path):
+    assert (
+        PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path)).only_fault("fail", "h", "site.rack")[0] == "h"
+    )
+
+
+def test_a_check_that_raises_is_unknown(tmp_path):
+    fleet = PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="1 / 0"))
+    assert "ZeroDivisionError" in fleet.only_fault("unknown", "h", "site.rack")
+
+
+def test_an_id_used_twice_is_an_error(tmp_path):
+    with pytest.raises(UsageError, match=r"host\.disk is used twice"):
+        load_checks(with_site_check(tmp_path, "host.disk"))
+
+
+def test_the_text_is_grouped_by_host_with_faults_first(paper):
+    paper.results["two", "w", "generate"] = {"error": "\x1b[2J[bold]broke"}
+    lines = "\n".join(line.plain for line in findings_text(paper.findings(), ok=False)).splitlines()
+    assert lines[0].split()[:3] == ["two", "FAIL", "fastchat.generate"]
+    assert lines[0].endswith("stream: [2J[bold]broke")
+    assert lines[1].split()[0] == "fix:"
+    hosts = [line.split()[0] for line in lines[2:-1] if line]
+    assert hosts == sorted(hosts, key=["two", "ctl", "one"].index)

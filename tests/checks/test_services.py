@@ -1,0 +1,143 @@
+import pytest
+
+from gpufleet.probe.snapshot import Listener
+from tests.paper import WORKER, PaperFleet
+
+DROPPED = {"error": "no connection"}
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        ({}, "is stopped"),
+        ({"state": "restarting", "uptime": None, "exits": ["status=1"] * 3}, "keeps exiting"),
+        ({"state": "running", "uptime": 4, "exits": ["SIGKILL"]}, "died (SIGKILL)"),
+        ({"state": "running"}, "does not listen on port 21002"),
+    ],
+)
+def test_a_service_that_is_down(paper, state, words):
+    paper.stop("one", "w", **state)
+    assert words in paper.only_fault("fail", "one", "service.running")
+
+
+def test_a_frozen_api(paper):
+    paper.results["ctl", "fastchat-api", "answers"] = {"error": "silent for 5 s"}
+    paper.only_fault("fail", "ctl", "service.running")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"digest": "older"}, "settings have changed"),
+        ({"files": {}}, "start_fastchat.py was edited"),
+        ({"definition": "[Unit]"}, "systemd file was edited"),
+        ({"enabled": False}, "at boot"),
+        ({"stale_secrets": ["api_key"]}, "api_key has changed"),
+        ({"env": {"A": "b"}}, "runs with another PATH"),
+        ({"env": {"A": "b"}, "overrides": ["/site.conf"]}, "/site.conf changes its PATH"),
+    ],
+)
+def test_settings_that_differ(paper, change, words):
+    services = paper.snapshots["one"].services
+    services["w"] = services["w"].model_copy(update=change)
+    assert words in paper.only_fault("fail", "one", "service.config")
+
+
+def test_a_service_that_left_the_inventory(paper):
+    del paper.hosts["two"]["torchserve"]
+    assert "ts is installed, but is not in the inventory" in paper.only_fault("fail", "two", "service.config")
+
+
+def test_a_worker_that_waits_for_a_blocked_controller(paper):
+    paper.stop("one", "w", state="running")
+    paper.results["one", "w", "controller"] = DROPPED
+    paper.only_fault("fail", "one", "fastchat.controller")
+
+
+def test_a_controller_that_nobody_reaches_is_blamed_once(paper):
+    paper.results["one", "w", "controller"] = paper.results["two", "w", "controller"] = DROPPED
+    assert "no other host reaches" in paper.only_fault("fail", "ctl", "fastchat.controller")
+
+
+def test_a_worker_that_its_controller_cannot_reach(paper):
+    paper.results["one", "w", "from ctl"] = DROPPED
+    paper.results["ctl", "fastchat-api", "stream model"] = {"untried": "no connection"}
+    paper.only_fault("fail", "one", "fastchat.worker-address")
+
+
+def test_an_unmanaged_worker_that_advertises_localhost():
+    fleet = PaperFleet({"ctl": {"fastchat_controller": {}}, "old": {"managed": False, "fastchat_workers": [WORKER]}})
+    command = ["python", "-m", "fastchat.serve.model_worker", "--host", "0.0.0.0"]
+    fleet.snapshots["old"].listeners = [Listener(address="0.0.0.0", port=21002, uid=1, command=command, env={})]
+    assert "--worker-address http://192.0.2.2:21002" in fleet.only_fault("fail", "old", "fastchat.worker-address")
+
+
+def test_a_worker_that_is_not_registered(paper):
+    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": {"http://192.0.2.2:21002": ["w", "model"]}}
+    paper.only_fault("fail", "two", "fastchat.registry")
+
+
+def test_a_silent_hosts_worker_is_no_stranger_but_another_is(paper):
+    del paper.snapshots["one"]
+    workers = {f"http://192.0.2.{number}:21002": ["w", "model"] for number in (2, 3)}
+    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
+    paper.only_fault("fail", "one", "host.reachable")
+    workers["http://192.0.2.9:1"] = ["other"]
+    assert [found.status for found in paper.findings(["ctl"], "fastchat.registry")] == ["fail"]
+
+
+def test_a_stock_controller_is_judged_by_its_models(paper):
+    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": None}
+    paper.only_fault("unknown", "ctl", "fastchat.registry")
+    paper.results["ctl", "fastchat-controller", "registry"] |= {"models": ["w", "model", "other"]}
+    paper.only_fault("fail", "ctl", "fastchat.registry")
+
+
+@pytest.mark.parametrize("text", ["", "!!!!!!", "\ufffd\ufffd", "17 17 17 17 17 17 17", " ostrich veil Quadr"])
+def test_rubbish(paper, text):
+    paper.results["one", "w", "generate"] = {"text": text}
+    assert "rubbish" in paper.only_fault("fail", "one", "fastchat.generate")
+
+
+def test_a_model_can_have_its_own_sample(paper):
+    paper.hosts["one"]["fastchat_workers"][0]["sample"] = {"prompt": "你好"}
+    paper.results["one", "w", "generate"] = {"text": "世界"}
+    assert [finding.status for finding in paper.findings(["one"], "fastchat.generate")] == ["pass"]
+
+
+def test_an_api_that_breaks_the_streams_of_good_workers(paper):
+    paper.results["ctl", "fastchat-api", "stream model"] = {"error": "the stream ended with no [DONE]"}
+    paper.only_fault("fail", "ctl", "fastchat.generate")
+
+
+def model(**changes):
+    return {"models": {"m": {"registered": True, "wanted": 1, "workers": ["READY"]} | changes}}
+
+
+@pytest.mark.parametrize(
+    ("label", "result", "status", "check"),
+    [
+        ("java", {"major": 11}, "fail", "torchserve.java"),
+        ("examination", {"key_refused": "it refuses the key", "models": {}}, "fail", "torchserve.token"),
+        ("examination", {"renewed": ["inference"]}, "warn", "torchserve.token"),
+        ("examination", {"open": True}, "warn", "torchserve.token"),
+        ("examination", model(registered=False, workers=[]), "fail", "torchserve.workers"),
+        ("examination", model(wanted=2, workers=["READY", "UNLOADING"]), "fail", "torchserve.workers"),
+        ("examination", model(prediction={"error": "HTTP 503"}), "fail", "torchserve.predict"),
+    ],
+)
+def test_torchserve(paper, label, result, status, check):
+    paper.results["two", "ts", label] = result
+    paper.only_fault(status, "two", check)
+
+
+def test_a_model_with_no_sample_does_not_pass(paper):
+    paper.hosts["two"]["torchserve"][0]["models"] = {"m": {"handler": "models/text_classifier.py"}}
+    paper.only_fault("unknown", "two", "torchserve.predict")
+
+
+def test_a_snapshot_that_overrides_the_config(paper):
+    paper.results["two", "ts", "snapshots"] = {"files": ["20240101-shutdown.cfg"]}
+    assert [finding.status for finding in paper.findings(["two"], "torchserve.snapshot")] == ["pass"]
+    paper.snapshots["two"].listeners[-1].command = ["java"]
+    paper.only_fault("fail", "two", "torchserve.snapshot")

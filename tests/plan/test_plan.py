@@ -1,0 +1,152 @@
+import pytest
+
+from gpufleet.plan.build import make_plan
+from gpufleet.probe.snapshot import Driver
+from tests.paper import TORCHSERVE, WORKER, PaperFleet, bare, driver, fleet_of, three_hosts
+
+
+def plan_of(data, **snapshot):
+    return make_plan(fleet_of({"h": data}), {"h": bare(**snapshot)})["h"]
+
+
+def workers(*changes):
+    entries = [WORKER | {"name": f"w{index}"} | change for index, change in enumerate(changes)]
+    return {"fastchat_controller": {}, "fastchat_workers": entries}
+
+
+def cards(plan):
+    return [[card.index for card in service.cards] for service in plan.services[1:]]
+
+
+def flag(service, name):
+    return service.process.command[service.process.command.index(name) + 1]
+
+
+def test_one_host_binds_only_loopback():
+    plan = plan_of(workers({}) | {"device": "cpu", "fastchat_api": {}, "fastchat_web": {}, "torchserve": [TORCHSERVE]})
+    assert {service.bind for service in plan.services} == {"127.0.0.1"}
+
+
+def test_a_port_that_a_peer_needs_binds_the_hosts_address():
+    plan = PaperFleet(three_hosts()).plan()
+    assert [service.bind for service in plan["ctl"].services] == ["192.0.2.1", "127.0.0.1"]
+    worker = plan["one"].services[0]
+    assert flag(worker, "--host") == "192.0.2.2"
+    assert flag(worker, "--worker-address") == "http://192.0.2.2:21002"
+    assert flag(worker, "--controller-address") == "http://192.0.2.1:21001"
+
+
+def test_an_ipv6_address_is_bracketed():
+    hosts = three_hosts()
+    hosts["ctl"]["address"] = "2001:db8::1"
+    assert flag(PaperFleet(hosts).plan()["one"].services[0], "--controller-address") == "http://[2001:db8::1]:21001"
+
+
+@pytest.mark.parametrize(
+    ("found", "words"),
+    [({"ip": "127.0.1.1"}, "is loopback on the host"), ({"error": "not an address"}, "not an address")],
+)
+def test_a_name_that_the_host_cannot_serve_on_is_refused(found, words):
+    hosts = three_hosts()
+    hosts["ctl"]["address"] = "ctl"
+    (problem,) = PaperFleet(hosts, addresses={"ctl": found}).plan()["ctl"].problems
+    assert problem.check == "host.address"
+    assert words in problem.message
+
+
+def test_a_deployed_worker_remembers_its_silent_controller_and_a_new_one_is_refused():
+    fleet = PaperFleet(three_hosts())
+    del fleet.snapshots["ctl"]
+    assert not fleet.changes("one").release_is_due
+    fleet.snapshots = {"one": bare(2)}
+    assert fleet.changes("one").refusals()[0].silent_peer == "ctl"
+
+
+def test_a_new_worker_restarts_nothing_on_other_hosts():
+    fleet = PaperFleet(three_hosts())
+    fleet.hosts["three"] = fleet.hosts["one"]
+    fleet.snapshots["three"] = bare(4)
+    assert [name for name in fleet.hosts if fleet.changes(name).release_is_due] == ["three"]
+
+
+def test_a_users_proxy_exempts_the_peers():
+    hosts = three_hosts()
+    hosts["one"]["fastchat_workers"][0]["env"] = {"http_proxy": "http://127.0.0.1:9", "NO_PROXY": ".corp"}
+    env = PaperFleet(hosts).plan()["one"].services[0].process.env
+    assert env["no_proxy"] == env["NO_PROXY"] == ".corp,localhost,127.0.0.1,192.0.2.1,192.0.2.2"
+
+
+def test_further_instances_take_the_next_free_ports():
+    data = workers({}, {"port": 21003}, {}) | {"device": "cpu", "torchserve": [TORCHSERVE, TORCHSERVE | {"name": "b"}]}
+    plan = plan_of(data, listeners=[{"address": "0.0.0.0", "port": 8084, "uid": 0}])
+    assert [sorted(service.ports.values()) for service in plan.services[1:]] == [
+        [21002],
+        [21003],
+        [21004],
+        [7070, 7071, 8080, 8081, 8082],
+        [7072, 7073, 8083, 8085, 8086],
+    ]
+
+
+def test_removing_a_service_moves_no_others_port_or_card():
+    fleet = PaperFleet({"h": workers({}, {})}, driver=driver([0, 0]))
+    for card in fleet.snapshots["h"].driver.cards:
+        card.used_mib = 30000
+    del fleet.hosts["h"]["fastchat_workers"][0]
+    assert (fleet.changes("h").starts, fleet.changes("h").removals) == ({}, ["w0"])
+
+
+@pytest.mark.parametrize(
+    ("data", "snapshot", "device", "problem"),
+    [
+        ({}, {"driver": driver()}, "cuda", None),
+        ({}, {"driver": driver(capability=(8, 9))}, "cuda", None),
+        ({}, {}, "cuda", "driver.module"),
+        ({}, {"driver": driver(version="550.54.15")}, "cuda", "driver.version"),
+        ({}, {"driver": driver(capability=(7, 0))}, "cuda", "gpu.arch"),
+        ({"device": "auto"}, {"driver": driver()}, "cuda", None),
+        ({"device": "auto"}, {"driver": driver(version="550.54.15")}, "cpu", None),
+        ({"device": "cpu"}, {"driver": driver()}, "cpu", None),
+        ({"fastchat_controller": {}}, {}, "cpu", None),
+        ({"device": "cpu"}, {"glibc": "2.17"}, "cpu", "stack.packages"),
+        ({"device": "cpu"}, {"machine": "Linux aarch64"}, "cpu", "stack.packages"),
+        ({"device": "cpu", "service_manager": "systemd"}, {"systemd": False}, "cpu", "service.config"),
+        ({"device": "cpu"}, {"root": False, "login": "ada"}, "cpu", "service.config"),
+    ],
+)
+def test_device_and_fitness(data, snapshot, device, problem):
+    plan = plan_of(data, **snapshot)
+    assert (plan.stack.lock.name, plan.stack.build.accelerator) == ("cu130", device)
+    assert plan.stack.build.ops == ["fused_adam" if device == "cuda" else "cpu_adam"]
+    assert [found.check for found in plan.problems] == ([problem] if problem else [])
+
+
+def test_a_broken_driver_does_not_move_a_serving_host_to_its_cpu():
+    fleet = PaperFleet({"h": workers({}) | {"device": "auto"}}, driver=driver())
+    fleet.snapshots["h"].driver = Driver(error="version mismatch")
+    assert [problem.check for problem in fleet.plan()["h"].problems] == ["driver.module"]
+
+
+def test_named_cards_come_first_and_busy_ones_are_passed_over():
+    plan = plan_of(workers({"gpu_count": 2}, {"gpus": [f"GPU-{1:036}"]}), driver=driver([39000, 0, 0, 0]))
+    assert cards(plan) == [[2, 3], [1]]
+    assert plan.services[1].process.env["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert flag(plan.services[1], "--num-gpus") == "2"
+
+
+def test_a_card_is_shared_only_if_both_services_say_so():
+    assert cards(plan_of(workers({"share_gpus": True}, {"share_gpus": True}), driver=driver())) == [[0], [0]]
+    (problem,) = plan_of(workers({"gpus": [0], "share_gpus": True}, {"gpus": [0]}), driver=driver()).problems
+    assert "also given to w0" in problem.message
+
+
+@pytest.mark.parametrize(("wanted", "card"), [({"gpus": [5]}, {}), ({"gpu_count": 2}, {}), ({}, {"mig": True})])
+def test_cards_that_are_not_to_be_had_are_refused_with_a_table(wanted, card):
+    (problem,) = plan_of(workers(wanted), driver=driver(**card)).problems
+    assert "GPU 0: A100, 0 of 40960 MiB used" in problem.message
+
+
+def test_too_little_disk_is_found_before_the_install():
+    fleet = PaperFleet({"h": {"device": "cpu"}})
+    fleet.snapshots["h"] = bare(disks=[{"path": "/opt/gpufleet", "free": 9 * 10**9, "device": 1}])
+    assert [problem.check for problem in fleet.changes("h").refusals()] == ["host.disk"]

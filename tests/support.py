@@ -1,0 +1,99 @@
+"""Helpers for tests of every kind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+def require(condition, what):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def run(*argv, cwd=None, env=None, status=0, timeout=120, input="", **options):
+    """Run a program and assert its exit status. `text` has both of its streams."""
+    done = subprocess.run(
+        list(map(str, argv)),
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    done.text = done.stdout + done.stderr
+    assert status is None or done.returncode == status, done.text
+    return done
+
+
+class Workspace:
+    def __init__(self, path, env=None):
+        self.path = path
+        self.env = env or {}
+        run(BIN / "gpufleet", "init", path)
+
+    def write(self, hosts):
+        (self.path / "inventory/gpu.py").write_text(f"nodes = {list(hosts.items())!r}\n")
+
+    def run(self, program, *arguments, env=None, **options):
+        return run(BIN / program, *arguments, cwd=self.path, env=self.env | (env or {}), **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run("invoke", *arguments, "--format", "json", **options).stdout)
+
+
+def having(status, findings):
+    return {(finding["host"], finding["check"]) for finding in findings if finding["status"] == status}
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.3)
+    return result
+
+
+@contextmanager
+def http_server(answer):
+    """Serve on loopback. `answer(request)` returns a status and a body, or writes its own reply and returns None."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if reply := answer(self):
+                body = reply[1] if isinstance(reply[1], bytes) else json.dumps(reply[1]).encode()
+                self.send_response(reply[0])
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
