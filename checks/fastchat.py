@@ -1,7 +1,7 @@
 """FastChat's calls, each tried from the host that makes it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
 from gpufleet.fleet.settings import is_loopback
@@ -54,6 +54,17 @@ def _advertised(worker: Placed) -> str:
     return given[1] if given else "http://localhost:21002"
 
 
+def _cut_off(host: Host, worker: Placed, failed: Collection[str]) -> Finding | None:
+    """A host that is cut off breaks its links both ways, and fastchat.controller has reported that."""
+    causes = {
+        caller.host: cause
+        for caller in worker.callers
+        if caller.host in failed
+        and (cause := host.fault(worker if isinstance(caller.spec, Controller) else caller, "fastchat.controller"))
+    }
+    return next(iter(causes.values())) if len(causes) == len(failed) else None
+
+
 @check("fastchat.worker-address", services=[Worker], needs=["service.running"])
 def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
     """The controller, the API and the web UI reach the address that the worker advertises."""
@@ -71,6 +82,8 @@ def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
             if cause
             else fail(f"{worker.name} does not answer its own host: {error}", host.restart(worker))
         )
+    elif failed and (cause := _cut_off(host, worker, failed)):
+        yield blocked(cause)
     elif failed:
         message = f"{', '.join(failed)} cannot reach {worker.name} at {worker.url}: {next(iter(failed.values()))}"
         yield fail(message, _open_port(worker, ", ".join(failed)))
@@ -81,13 +94,19 @@ def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
         yield ok(f"{worker.name} is reached at {worker.url} from {', '.join(calls) or 'its own host'}")
 
 
-def _might_be(worker: Placed, address: str, models: list[str]) -> bool:
-    assert isinstance(worker.spec, Worker)
+def _is_at(worker: Placed, address: str) -> bool:
     if worker.examined:
         return address in (worker.url, _advertised(worker))
-    if worker.address:
-        return urlsplit(address).hostname == worker.address
-    return set(models) <= set(worker.spec.served_names(worker.managed))
+    return urlsplit(address).hostname == worker.address
+
+
+def _unlocated(workers: list[Placed], models: list[str]) -> Placed | None:
+    """A worker of those models whose host is silent or in maintenance, and so has no known address."""
+    for worker in workers:
+        assert isinstance(worker.spec, Worker)
+        if worker.address is None and set(models) <= set(worker.spec.served_names(worker.managed)):
+            return worker
+    return None
 
 
 def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
@@ -96,23 +115,29 @@ def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
     if registry["workers"] is None:
         statuses = [host.tried(worker, f"from {worker.host}") or {} for worker in workers]
         known = {*(name for status in statuses for name in status.get("models", [])), *models_behind(controller)}
-        if others := sorted(set(registry["models"]) - known):
-            yield fail(f"no worker of the inventory serves {others!r}, which {controller.name} lists", fix)
+        if foreign := sorted(set(registry["models"]) - known):
+            yield fail(f"no worker of the inventory serves {foreign!r}, which {controller.name} lists", fix)
         else:
             yield unknown(
                 f"{controller.name} lists only known models, but a stock controller does not list its workers"
             )
         return
     planned = {worker.url for worker in workers}
-    strangers = {
+    others = {
         address: models
         for address, models in registry["workers"].items()
-        if address not in planned and not any(_might_be(worker, address, models) for worker in workers)
+        if address not in planned and not any(_is_at(worker, address) for worker in workers)
     }
-    for address, models in strangers.items():
-        yield fail(f"{address!r} is registered for {models!r} and receives prompts, but is not in the inventory", fix)
-    if not strangers:
-        yield ok(f"{controller.name} lists no stranger among its {len(registry['workers'])} workers")
+    for address, models in others.items():
+        if worker := _unlocated(workers, models):
+            workers.remove(worker)
+            yield skip(f"{address!r} may be {worker.label}, which was not examined and has no address in the inventory")
+        else:
+            yield fail(
+                f"{address!r} is registered for {models!r} and receives prompts, but is not in the inventory", fix
+            )
+    if not others:
+        yield ok(f"{controller.name} lists no stranger")
 
 
 @check("fastchat.registry", services=[Controller, Worker], needs=["fastchat.controller", "fastchat.worker-address"])

@@ -1,8 +1,6 @@
 """The host itself."""
 
-import ipaddress
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from gpufleet.agent.common import human_size, mask_credentials
@@ -43,10 +41,11 @@ def has_room(host: Host) -> Iterator[Finding]:
 def ports_are_ours(host: Host, service: Placed) -> Iterator[Finding]:
     """A service's ports are free or its own."""
     problems = list(port_problems(service, host.snapshot)) if service.managed else []
+    status = (host.tried(service, "answers") or {}).get("status")
     if problems:
         yield from (fail(problem.message, problem.fix) for problem in problems)
-    elif exposure := service.spec.exposure():
-        yield warn(f"{service.name}: {exposure}", fix="Remove listen and use an SSH tunnel, or require a login.")
+    elif service.listener and status and (exposure := service.spec.exposure(service.listener, status)):
+        yield warn(f"{service.name}: {exposure}", fix="Keep it on loopback and use an SSH tunnel, or require a login.")
     elif service.managed:
         yield ok(f"{service.name}: no other program has port {', '.join(map(str, sorted(service.ports.values())))}")
     else:
@@ -54,10 +53,7 @@ def ports_are_ours(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 def _is_exempt(address: str, no_proxy: str) -> bool:
-    for entry in no_proxy.split(","):
-        with suppress(ValueError):
-            if ipaddress.ip_address(address) in ipaddress.ip_network(entry.strip(), strict=False):
-                return True
+    """Subnets do not count: of the clients that FastChat uses, only requests understands them."""
     return bool(no_proxy and proxy_bypass_environment(address, {"no": no_proxy}))
 
 
@@ -82,7 +78,7 @@ def no_proxy_between_peers(host: Host, service: Placed) -> Iterator[Finding]:
         return
     proxy = f"{name}={mask_credentials(env[name])}"
     origin = f"Take it out of {', '.join(seen.overrides)}" if seen and seen.overrides else f"Unset {name} for it"
-    fix = f"{origin}, or add the fleet's addresses to its no_proxy. Then: {host.restart(service)}"
+    fix = f"{origin}, or add each peer's address to its no_proxy. Then: {host.restart(service)}"
     no_proxy = env.get("no_proxy", env.get("NO_PROXY", ""))
     caught = [peer for peer in service.callees if peer.address and not _is_exempt(peer.address, no_proxy)]
     if caught:

@@ -21,7 +21,7 @@ def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
         yield fail(f"{service.name}: {problem.message}", problem.fix)
     elif faulty:
         fix = (
-            host.deploy_again() if faulty.replace else "Mend the files on the host, or correct model in the inventory."
+            host.restore_file() if faulty.replace else "Mend the files on the host, or correct model in the inventory."
         )
         yield fail(f"{service.name}: {faulty.fault}", fix)
     elif states:

@@ -23,6 +23,9 @@ def _why_down(host: Host, service: Placed) -> Finding | None:
         )
     if seen and seen.exits and not service.listener:
         return fail(f"{service.name} died ({seen.exits[-1]}) and is being restarted", fix=log)
+    if not service.listener and host.plan.is_undeployed(service):
+        message = f"{service.name} runs with earlier settings, and does not listen on port {service.port}"
+        return fail(message, fix=host.deploy_again())
     if not service.listener:
         since = f", {seen.uptime:.0f} s after its start" if seen and seen.uptime is not None else ""
         return fail(f"{service.name} does not listen on port {service.port}{since}", fix=log)
@@ -54,8 +57,10 @@ def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
     if wanted is None or seen is None:
         yield skip(f"{service.name}: gpufleet has no settings for it")
     elif reasons := changed_settings(wanted, seen.model_dump()):
-        # A new stack or model changes the command too.
-        cause = host.fault(service, "extensions.abi", "model.files") if seen.digest != wanted["digest"] else None
+        # A new stack or model, or a peer's bad address, changes the command too.
+        peers = service.spec.waits_for(service.callees)
+        causes = [host.fault(service, "extensions.abi", "model.files"), *(host.fault(peer, PLAN) for peer in peers)]
+        cause = next(filter(None, causes), None) if host.plan.is_undeployed(service) else None
         yield blocked(cause) if cause else fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again())
     elif seen.overrides:
         fix = f"Move what it sets into the inventory and delete it. Then: {host.restart(service)}"

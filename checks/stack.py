@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from gpufleet.agent.fingerprint import RECORD
 from gpufleet.probe.snapshot import Environment, Extensions, Proof
 from gpufleet.validation import Finding, Host, check, fail, ok, skip
 from gpufleet.validation.registry import PLAN
@@ -57,9 +58,12 @@ def packages_equal_lock(host: Host) -> Iterator[Finding]:
         yield fail(
             f"{installed.id} was not built from the present lock of {planned.lock.name}", fix=host.deploy_again()
         )
-    elif faults := [change.message for change in installed.changes] or _failed_imports(installed.proof):
+    elif faults := [change.message for change in installed.changes]:
         more = f"; and {len(faults) - 5} more" if faults[5:] else ""
-        yield fail("; ".join(faults[:5]) + more, fix=host.deploy_again())
+        yield fail("; ".join(faults[:5]) + more, fix=host.restore_file())
+    elif faults := _failed_imports(installed.proof):
+        record = host.snapshot.layout.stacks / installed.id / RECORD
+        yield fail("; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}")
     else:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"

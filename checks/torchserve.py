@@ -77,8 +77,12 @@ def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
     elif result["key_refused"]:
         yield unknown(f"{service.name}: its models cannot be listed without a key")
     for name, model in result.get("models", {}).items():
-        ready, wanted = model["workers"].count("READY"), max(1, model["wanted"], service.spec.models[name].workers or 0)
-        if ready >= wanted:
+        ready, wanted = model["workers"].count("READY"), max(1, model["wanted"])
+        asked = service.spec.models[name].workers
+        if ready >= wanted and asked not in (None, wanted):
+            message = f"{service.name}: {name} is set to {wanted} workers, not the inventory's {asked}"
+            yield warn(message, fix="An archive's own minWorkers wins. Change that, or remove workers.")
+        elif ready >= wanted:
             yield ok(f"{service.name}: {ready} of {wanted} workers of {name} are READY")
         elif cause := host.fault(service, "model.files", "service.config", "torchserve.snapshot"):
             yield blocked(cause)

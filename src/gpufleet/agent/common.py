@@ -36,7 +36,7 @@ def say(text: str) -> None:
 
 
 def mask_credentials(text: str) -> str:
-    return re.sub(r"(^|://)[^/\s]+@", r"\1***@", text)
+    return re.sub(r"(://|^(?!\S*://))\S+@", r"\1***@", text)
 
 
 def tail(text: str, lines: int) -> str:

@@ -15,6 +15,8 @@ def changed_settings(wanted: Json, seen: Json) -> list[str]:
     reasons += [f"its {name} has changed" for name in seen["stale_secrets"]]
     if seen["definition"] != wanted["definition"]:
         reasons.append(f"its {seen['manager']} file was edited")
+    if seen["outdated"]:
+        reasons.append("it must load its restored packages or models")
     if not seen["enabled"]:
         reasons.append("it would not start at boot")
     # A drop-in is the operator's own: a restart would not undo it.

@@ -8,6 +8,7 @@ import csv
 import os
 import re
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Iterator
 
@@ -16,6 +17,8 @@ from .disk import read_text, sha256_file
 from .layout import site_packages
 
 RECORD = "stack.json"
+# In place of a package's name, for files that belong to none.
+LOOSE = ""
 TOOLS = ("bin/python", "bin/uv", "bin/g++", "cuda/bin/nvcc", "lib/jvm/bin/java")
 
 
@@ -25,41 +28,60 @@ def _installed(site: Path) -> Iterator[tuple[str, str, Path]]:
         yield re.sub(r"[-_.]+", "-", name).lower(), version, info / "RECORD"
 
 
-def _altered(site: Path, listing: Path, since: float) -> Iterator[str]:
-    """Files that differ from the package's own list. Only those written after `since` are read."""
-    root = str(site)
+def _listed(listing: Path) -> list[list[str]]:
+    """Name, checksum and size of each file that the package's own list has a checksum for."""
     with open(listing, newline="", encoding="utf-8") as file:
-        for name, checksum, size in csv.reader(file):
-            if not checksum.startswith("sha256=") or name.endswith(".pyc"):
-                continue
-            try:
-                status = os.stat(f"{root}/{name}")
-            except (FileNotFoundError, NotADirectoryError):
+        return [row for row in csv.reader(file) if row[1].startswith("sha256=") and not row[0].endswith(".pyc")]
+
+
+def _altered(site: Path, files: list[list[str]], since: float) -> Iterator[str]:
+    """Only files written after `since` are read."""
+    root = str(site)
+    for name, checksum, size in files:
+        try:
+            status = os.stat(f"{root}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            yield name
+            continue
+        if status.st_size != int(size):
+            yield name
+        elif status.st_mtime > since:
+            found = base64.urlsafe_b64encode(bytes.fromhex(sha256_file(f"{root}/{name}")))
+            if found.decode().rstrip("=") != checksum[len("sha256=") :]:
                 yield name
-                continue
-            if status.st_size != int(size):
-                yield name
-            elif status.st_mtime > since:
-                found = base64.urlsafe_b64encode(bytes.fromhex(sha256_file(f"{root}/{name}")))
-                if found.decode().rstrip("=") != checksum[len("sha256=") :]:
-                    yield name
 
 
 def take(folder: Path, python: str) -> Json:
     site = site_packages(folder, python)
+    installed = [(name, version, listing, _listed(listing)) for name, version, listing in _installed(site)]
+    owners = Counter(row[0] for *_, files in installed for row in files)
     packages = {
-        # Some wheels overwrite each other's files; those differ from their lists from the start.
-        name: {"version": version, "listing": sha256_file(listing), "overwritten": list(_altered(site, listing, -1))}
-        for name, version, listing in _installed(site)
+        name: {
+            "version": version,
+            "listing": sha256_file(listing),
+            # A file that two wheels bring differs from one of their lists from the start.
+            "overwritten": list(_altered(site, [row for row in files if owners[row[0]] > 1], -1)),
+        }
+        for name, version, listing, files in installed
     }
-    return {"taken": time.time(), "packages": packages}
+    return {"taken": time.time(), "packages": packages, "entries": sorted(os.listdir(site)), "tools": _sizes(folder)}
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {tool: (folder / tool).stat().st_size for tool in TOOLS if (folder / tool).exists()}
+
+
+def loose(site: Path, record: Json) -> list[Path]:
+    """Added by hand. A .pth file or a sitecustomize.py runs in every service."""
+    return [path for path in sorted(site.glob("*")) if path.name not in (*record["entries"], "__pycache__")]
 
 
 def compare(folder: Path, record: Json, deep: bool) -> Json:
     """What differs from `record`. A change whose package is None is to the tools beneath the packages."""
     site = site_packages(folder, record["python"])
+    sizes = _sizes(folder)
     changes: list[tuple[str | None, str]] = [
-        (None, f"{tool} is missing") for tool in TOOLS if not (folder / tool).exists()
+        (None, f"{tool} is missing or changed") for tool, size in record["tools"].items() if sizes.get(tool) != size
     ]
     absent = set(record["packages"])
     for name, version, listing in _installed(site):
@@ -72,11 +94,14 @@ def compare(folder: Path, record: Json, deep: bool) -> Json:
         elif not listing.is_file() or sha256_file(listing) != known["listing"]:
             changes.append((name, f"{name} was replaced by another build"))
         else:
-            files = sorted(set(_altered(site, listing, -1 if deep else record["taken"])) - set(known["overwritten"]))
+            altered = _altered(site, _listed(listing), -1 if deep else record["taken"])
+            files = sorted(set(altered) - set(known["overwritten"]))
             if files:
                 more = f" and {len(files) - 1} more" if files[1:] else ""
                 changes.append((name, f"{name} has changed or missing files: {files[0]}{more}"))
     changes += [(name, f"{name} is missing") for name in sorted(absent)]
+    if not changes:  # or else they are most likely the files of a package named above
+        changes += [(LOOSE, f"{path.name} was added to site-packages") for path in loose(site, record)]
     return {"changes": [{"package": package, "message": message} for package, message in changes]}
 
 

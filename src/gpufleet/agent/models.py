@@ -16,6 +16,7 @@ from .disk import delete, link_or_copy, sha256_file, write_record, write_text
 from .layout import Layout
 from .model_files import MANIFEST, archive_fault, damage
 from .prefix import changing
+from .services import outdate
 from .sources import Sources
 from .stack import environment
 from .store import path_in
@@ -25,7 +26,7 @@ DOWNLOAD_SECONDS = 12 * 3600
 
 def fetch(python: str | Path, model: str, revision: str, folder: Path, env: Mapping[str, str]) -> Json:
     """Download a model into `folder`, resuming what is there, and return its manifest."""
-    token_file = Path(env.get("HF_HOME", "~/.cache/huggingface")).expanduser() / "token"
+    token_file = Path(os.path.expanduser(env.get("HF_HOME", "~/.cache/huggingface"))) / "token"
     home = {"HF_HOME": str(folder / ".cache"), "HF_TOKEN_PATH": env.get("HF_TOKEN_PATH", str(token_file))}
     env = {"PATH": SYSTEM_PATH, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONNOUSERSITE": "1", **env, **home}
     folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +69,9 @@ def _turn(folder: Path) -> Iterator[None]:
     raise Failure(f"another host still holds {folder}/.lock")
 
 
-def install(layout: Layout, stack: str, model: str, revision: str, manifest: Json | None, sources: Json | None) -> None:
+def install(
+    layout: Layout, stack: str, model: str, revision: str, manifest: Json | None, sources: Json | None, users: list[str]
+) -> None:
     """Install a hub model: from the uploaded files that `manifest` lists, or else from `sources`."""
     folder = layout.model(model, revision)
     uploads = as_stored(manifest) if manifest else []
@@ -89,11 +92,12 @@ def install(layout: Layout, stack: str, model: str, revision: str, manifest: Jso
             os.replace(draft, folder)
             write_record(folder.parent / MANIFEST, manifest)
             say(f"{model} is in place, at commit {manifest['commit']}")
+        outdate(layout, users)
         for file in uploads:
             delete(path_in(layout.files, file).parent)
 
 
-def install_archive(layout: Layout, stack: str, archive: Json) -> None:
+def install_archive(layout: Layout, stack: str, archive: Json, users: list[str]) -> None:
     """Put a .mar in the model store: the uploaded one, or one built from its uploaded parts."""
     with changing(layout):
         draft = layout.scratch / archive["file"]
@@ -105,6 +109,7 @@ def install_archive(layout: Layout, stack: str, archive: Json) -> None:
         fault = archive_fault(draft, deep=False)
         if fault:
             raise Failure(f"the archive of {archive['name']} {fault}", "Build it again with torch-model-archiver.")
+        outdate(layout, users)
         layout.archives.mkdir(exist_ok=True)
         os.replace(draft, layout.archives / archive["file"])
         for part in archive["parts"]:

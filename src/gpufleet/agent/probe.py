@@ -117,6 +117,7 @@ def snapshot(
     return {
         **found,
         "errors": errors,
+        "deep": deep,
         "paths": layout.to_json(),
         "root": root,
         "login": login,

@@ -34,8 +34,8 @@ def switch(layout: Layout, release: Json, secrets: Json) -> None:
             if name not in wanted:
                 say(f"removing {name}: it is not in the inventory")
                 holder.remove(name)
-                for path in (layout.started(name), layout.secrets / name, layout.work(name)):
-                    delete(path)
+                delete(layout.started(name))
+                delete(layout.secrets / name)
             elif holder.name != wanted[name]["manager"]:
                 holder.remove(name)
             elif due[name]:
@@ -53,6 +53,8 @@ def switch(layout: Layout, release: Json, secrets: Json) -> None:
 
 
 def remove(layout: Layout) -> None:
+    if not layout.marker.exists():  # then the folders there are someone else's
+        return
     with locked(layout):
         services.stop_all(layout)
         for name, seen in services.observe(layout).items():

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from contextlib import suppress
+from typing import Iterable
 
 from . import processes, trials
 from .common import PROGRESS_SECONDS, Failure, Json, say
@@ -35,6 +36,7 @@ def observe(layout: Layout, secrets: Json | None = None) -> dict[str, Json]:
         for name, seen in holder.observe().items():
             configured = seen.pop("configured_env", None)
             wanted = (secrets or {}).get(name, {})
+            started = read_record(layout.started(name)) or {}
             found[name] = {
                 "overrides": [],
                 **seen,
@@ -42,7 +44,8 @@ def observe(layout: Layout, secrets: Json | None = None) -> dict[str, Json]:
                 "uptime": processes.uptime_of(seen["pid"]) if seen["pid"] else None,
                 "env": (processes.environment_of(seen["pid"]) if seen["pid"] else None) or configured,
                 "definition": read_text(holder.definition(name)),
-                "digest": (read_record(layout.started(name)) or {}).get("digest"),
+                "digest": started.get("digest"),
+                "outdated": started.get("outdated", False),
                 "files": {
                     path.name: read_text(path) for path in layout.service_files(name).glob("*") if path.is_file()
                 },
@@ -64,19 +67,12 @@ def start(layout: Layout, service: Json) -> None:
     write_record(layout.started(service["name"]), {"digest": service["digest"], "time": began})
 
 
-def _start_again(layout: Layout, service: Json, seen: dict[str, Json]) -> None:
-    say(f"restarting {service['name']}")
-    if service["name"] in seen:
-        manager(layout, seen[service["name"]]["manager"]).stop(service["name"])
-    start(layout, service)
-
-
-def restart_users_of(layout: Layout, stack: str) -> None:
-    if (layout.current / "stack").resolve().name == stack:
-        seen = observe(layout)
-        for name, service in current(layout).items():
-            if name in seen and seen[name]["state"] != "stopped":
-                _start_again(layout, service, seen)
+def outdate(layout: Layout, names: Iterable[str]) -> None:
+    """Files that these services have loaded are about to be replaced, so the next switch must restart them."""
+    for name in names:
+        record = read_record(layout.started(name))
+        if record:
+            write_record(layout.started(name), {**record, "outdated": True})
 
 
 def restart(layout: Layout, names: list[str]) -> None:
@@ -84,7 +80,10 @@ def restart(layout: Layout, names: list[str]) -> None:
         seen = observe(layout)
         for name, service in current(layout).items():
             if name in names:
-                _start_again(layout, service, seen)
+                say(f"restarting {name}")
+                if name in seen:
+                    manager(layout, seen[name]["manager"]).stop(name)
+                start(layout, service)
 
 
 def stop_all(layout: Layout) -> None:

@@ -26,7 +26,7 @@ def download_settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _text(path: str | Path) -> str:
     try:
-        return read_text(Path(path).expanduser()) or ""
+        return read_text(Path(os.path.expanduser(path))) or ""
     except OSError:
         return ""
 

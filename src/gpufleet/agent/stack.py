@@ -49,17 +49,17 @@ def install(layout: Layout, stack: Json, sources: Json | None) -> None:
             download(layout.files, [lock["installer"], *lock["conda"], *lock["pypi"]], Sources(**sources))
         builder = _Builder(layout, stack)
         record = read_record(builder.folder / fingerprint.RECORD)
-        found = fingerprint.compare(builder.folder, record, deep=True) if record else None
+        found = fingerprint.compare(builder.folder, record, deep=False) if record else None
         if found and not found["changes"]:
             return
-        if found and not any(change["package"] is None for change in found["changes"]):
-            builder.restore({change["package"] for change in found["changes"]})
+        if (layout.current / "stack").resolve() == builder.folder.resolve():
+            services.outdate(layout, services.current(layout))
+        if record and found and not any(change["package"] is None for change in found["changes"]):
+            builder.restore({change["package"] for change in found["changes"]} - {fingerprint.LOOSE}, record)
         else:
             builder.build_all()
         builder.prove_and_record()
         say(f"stack {stack['id']} is ready")
-        if record:
-            services.restart_users_of(layout, stack["id"])
 
 
 class _Builder:
@@ -84,13 +84,15 @@ class _Builder:
         self._install_tools()
         self._install_packages(self.lock["pypi"])
 
-    def restore(self, names: set[str]) -> None:
-        say(f"restoring {', '.join(sorted(names))}")
+    def restore(self, names: set[str], record: Json) -> None:
+        say(f"restoring {', '.join(sorted(names)) or 'site-packages'}")
         locked = [package for package in self.lock["pypi"] if package["name"] in names]
         strays = names - {package["name"] for package in locked}
         if strays:
             run([self.folder / "bin/uv", "pip", "uninstall", "--", *sorted(strays)], 600, env=self.env)
         self._install_packages(locked)
+        for path in fingerprint.loose(site_packages(self.folder, self.lock["python"]), record):
+            delete(path)
 
     def prove_and_record(self) -> None:
         doing = "importing the packages and loading the ops"

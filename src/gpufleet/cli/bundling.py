@@ -1,11 +1,11 @@
 """bundle."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from gpufleet.cli.context import Context
 from gpufleet.errors import UsageError
 from gpufleet.fleet.host import FleetHost
+from gpufleet.fleet.settings import in_workspace
 from gpufleet.stacks.bundle import Bundle
 
 DEFAULT_FOLDER = "bundle"
@@ -23,7 +23,7 @@ def bundle(inventory: str, limit: str | None, output: str | None) -> int:
         by_folder[output or host.settings.bundle or DEFAULT_FOLDER].append(host)
 
     for folder, served in by_folder.items():
-        target = Bundle(context.workspace / Path(folder).expanduser())
+        target = Bundle(in_workspace(context.workspace, folder))
         # Models first: a mistyped name should not cost the stack's download before it shows.
         models = {ref: host for host in served for spec in host.services.values() for ref in spec.model_refs()}
         for ref, host in models.items():

@@ -77,7 +77,7 @@ COMMANDS = (
         "Run gpufleet's own tests, in a clone.",
         (
             Option("quick", "only those that install no stack and need no root", False),
-            Option("slow", "also the slow builds", False),
+            Option("slow", "also the GPU op build and other slow tests", False),
         ),
     ),
 )

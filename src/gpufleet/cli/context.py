@@ -42,7 +42,7 @@ class Context:
 
     def plan(self, timeout: float = PROBE_SECONDS, with_peers: bool = True) -> tuple[Plan, dict[str, Failure]]:
         """The plan, and why each of the chosen hosts that has no snapshot has none."""
-        names = self.fleet.with_addresses(self.hosts) if with_peers else self.hosts
+        names = self.fleet.with_addressed(self.hosts) if with_peers else self.hosts
         snapshots, failures = survey(self.fleet, self.remotes, names, timeout)
         return make_plan(self.fleet, snapshots), {name: failures[name] for name in self.hosts if name in failures}
 

@@ -17,7 +17,9 @@ from gpufleet.validation.registry import select_checks
 
 def show_plan(context: Context, format: str = "text", timeout: float = PROBE_SECONDS) -> int:
     plans, failures = context.plan(timeout)
-    hosts = {name: host_document(plans[name], failures.get(name), context.workspace) for name in context.hosts}
+    hosts = {
+        name: host_document(plans, name, context.hosts, failures.get(name), context.workspace) for name in context.hosts
+    }
     show(as_json({"hosts": hosts}) if format == "json" else plan_text(hosts))
     return int(any(host["problems"] for host in hosts.values()))
 

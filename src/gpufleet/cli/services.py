@@ -26,7 +26,7 @@ def _narrow(context: Context, service: str | None) -> None:
             raise UsageError(f"none of these hosts has a service {service!r}\n  fix: {fix}")
 
 
-def _installed(context: Context, service: str | None) -> tuple[dict[str, list[Placed]], dict[str, Failure]]:
+def _installed(context: Context, service: str | None) -> tuple[Plan, dict[str, list[Placed]], dict[str, Failure]]:
     """The chosen services that gpufleet runs, by host."""
     _narrow(context, service)
     context.hosts = [name for name in context.hosts if context.fleet.hosts[name].deployed]
@@ -40,7 +40,7 @@ def _installed(context: Context, service: str | None) -> tuple[dict[str, list[Pl
             if absent := [one.name for one in chosen if one.name not in snapshot.services]:
                 failures[name] = Failure(f"not deployed: {', '.join(absent)}", f"invoke deploy --limit {name}")
             found[name] = [one for one in chosen if one.name in snapshot.services]
-    return {name: services for name, services in found.items() if services}, failures
+    return plan, {name: services for name, services in found.items() if services}, failures
 
 
 def _state(host: HostPlan, service: Placed) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def status(inventory: str, limit: str | None, format: str, timeout: int) -> int:
 
 def logs(inventory: str, limit: str | None, service: str | None, lines: int) -> int:
     context = Context(inventory, limit)
-    found, failures = _installed(context, service)
+    _, found, failures = _installed(context, service)
 
     def read(name: str) -> Any:
         arguments = {"layout": found[name][0].layout, "names": [one.name for one in found[name]], "lines": lines}
@@ -130,14 +130,22 @@ def logs(inventory: str, limit: str | None, service: str | None, lines: int) -> 
 
 def restart(inventory: str, limit: str | None, service: str | None) -> int:
     context = Context(inventory, limit)
-    found, failures = _installed(context, service)
+    plan, found, failures = _installed(context, service)
 
     def start_again(name: str) -> None:
         names = [one.name for one in found[name]]
         context.remotes[name].do("services.restart", RESTART_SECONDS, layout=found[name][0].layout, names=names)
 
+    def wait(name: str) -> None:
+        # It comes back as it was deployed, which may not be where the inventory now has it.
+        moved = [one for one in found[name] if plan[name].is_undeployed(one) and not one.listener]
+        wait_until_ready(context.remotes[name], [one for one in found[name] if one not in moved])
+        if moved:
+            message = f"{moved[0].name} was restarted with earlier settings than the inventory's, and was not tried"
+            raise Failure(message, f"invoke deploy --limit {name}")
+
     restarted, refused = on_each(found, start_again)
-    silent = on_each(restarted, lambda name: wait_until_ready(context.remotes[name], found[name]))[1]
+    silent = on_each(restarted, wait)[1]
     return report(failures | refused | silent)
 
 

@@ -33,15 +33,9 @@ class Fleet:
         }
         return [name for name in self.hosts if name in names or name in found]
 
-    def with_addresses(self, names: Collection[str]) -> list[str]:
-        """Those hosts, and the ones that must be asked for an address before they can be planned."""
-        found = {
-            peer.host
-            for name in names
-            for service in self.services[name]
-            for peer in service.spec.waits_for(service.callees)
-            if not self.hosts[peer.host].settings.address
-        }
+    def with_addressed(self, names: Collection[str]) -> list[str]:
+        """Those hosts, and the ones whose addresses are in their services' settings."""
+        found = {peer.host for name in names for one in self.services[name] for peer in one.spec.addressed(one.callees)}
         return [name for name in self.hosts if name in names or name in found]
 
     def candidate_locks(self, host: FleetHost) -> list[Lock]:

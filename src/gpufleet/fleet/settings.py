@@ -24,6 +24,11 @@ class Invalid(ValueError):
         self.key = key
 
 
+def in_workspace(workspace: Path, path: str) -> Path:
+    # Path.expanduser raises for a user that does not exist.
+    return workspace / os.path.expanduser(path)
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -53,7 +58,7 @@ class Secret(Settings):
         source = self.file or f"the environment variable {self.env}"
         try:
             if self.file:
-                value = (workspace / Path(self.file).expanduser()).read_text("utf-8-sig", errors="replace").strip()
+                value = in_workspace(workspace, self.file).read_text("utf-8-sig", errors="replace").strip()
             else:
                 value = os.environ.get(self.env or "", "").strip()
         except OSError as error:

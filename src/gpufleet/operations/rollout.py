@@ -22,7 +22,7 @@ class Rollout:
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         self.targets = {host.name for host in state.active_hosts if self.fleet.hosts[host.name].deployed}
         lost = {host.name for host in state.failed_hosts}
-        names = [name for name in self.fleet.with_addresses(self.targets) if name not in lost]
+        names = [name for name in self.fleet.with_addressed(self.targets) if name not in lost]
         # More patient than a validation: a host that is being deployed to is often busy.
         snapshots, self.failures = survey(self.fleet, self.remotes, names, 2 * PROBE_SECONDS)
         self.plan = make_plan(self.fleet, snapshots)

@@ -89,13 +89,15 @@ def refuse_unfit_host(*, stack_only: bool = False) -> None:
     """Fail a host that cannot take its plan, before anything on it changes."""
     if target := _target():
         rollout, remote, changes = target
-        if stack_only:
-            problems = [*changes.stack_refusals(), *changes.missing_packages()]
-        else:
-            problems = [*changes.refusals(), *changes.missing_inputs()]
         with usage_errors_exit():
             if not changes.bundle and (changes.stack_is_due or changes.models):
                 rollout.fleet.download_env(changes.plan.host)
+            if stack_only:
+                problems = [*changes.stack_refusals(), *changes.missing_packages()]
+            else:
+                rollout.fleet.service_secrets(remote.host.name)
+                stranded = changes.stranded(rollout.plan, rollout.targets)
+                problems = [*changes.refusals(), *changes.missing_inputs(), *stranded]
         _refuse(remote.host, [Failure(problem.message, problem.fix) for problem in problems])
 
 

@@ -58,8 +58,14 @@ def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
         manifest = changes.bundle.manifest(ref) if changes.bundle else None
         if changes.bundle and manifest:
             _upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
-        origin = {"manifest": manifest, "sources": _sources(fleet, remote, changes)}
+        origin = {"manifest": manifest, "users": changes.users_of(ref), "sources": _sources(fleet, remote, changes)}
         remote.do("models.install", DOWNLOAD_SECONDS, **common, **ref.to_json(), **origin)
     for archive in changes.archives:
         _upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
-        remote.do("models.install_archive", VERIFY_SECONDS, **common, archive=archive.to_json())
+        remote.do(
+            "models.install_archive",
+            VERIFY_SECONDS,
+            **common,
+            archive=archive.to_json(),
+            users=changes.users_of(archive),
+        )

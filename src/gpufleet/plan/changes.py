@@ -1,17 +1,17 @@
 """What a deploy would do to a host, and what would stop it. `plan` prints this, and the deploy does it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from gpufleet.agent.common import human_size
 from gpufleet.agent.drift import reasons_to_start
-from gpufleet.fleet.settings import ModelRef
-from gpufleet.plan.model import HostPlan, Problem, StackPlan
+from gpufleet.fleet.settings import Invalid, ModelRef, in_workspace
+from gpufleet.plan.model import HostPlan, Plan, Problem, StackPlan
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import Placed
+from gpufleet.services.base import Placed, Service
 from gpufleet.stacks.bundle import Bundle
 
 # Measured on cu130: its packages unpack to 2.3 times their size, and the tools' cache is there for a while too.
@@ -50,7 +50,7 @@ class Changes:
     @cached_property
     def bundle(self) -> Bundle | None:
         folder = self.plan.host.settings.bundle
-        return Bundle(self.workspace / Path(folder).expanduser()) if folder else None
+        return Bundle(in_workspace(self.workspace, folder)) if folder else None
 
     @property
     def stack_is_new(self) -> bool:
@@ -85,10 +85,21 @@ class Changes:
         found = {item.file: item for service in self.plan.services for item in service.spec.archives(self.workspace)}
         return [archive for archive in found.values() if self._is_due(archive.file)]
 
-    @property
+    def users_of(self, item: ModelRef | Archive) -> list[str]:
+        def loads(spec: Service) -> list[ModelRef] | list[Archive]:
+            # A service with archives loads those, and not the models that they were built from.
+            return spec.archives(self.workspace) or spec.model_refs()
+
+        return [service.name for service in self.plan.services if item in loads(service.spec)]
+
+    @cached_property
     def starts(self) -> dict[str, list[str]]:
         """The services to start or restart, each with its reasons."""
+        items: list[ModelRef | Archive] = [*self.models, *self.archives]
+        reloading = {name for item in items for name in self.users_of(item)}
         seen = {name: service.model_dump() for name, service in self.snapshot.services.items()}
+        for name, service in seen.items():
+            service["outdated"] |= self.stack_is_due or name in reloading
         entries = self.plan.release["services"] if self.plan.release else []
         return {entry["name"]: why for entry in entries if (why := reasons_to_start(entry, seen.get(entry["name"])))}
 
@@ -121,6 +132,19 @@ class Changes:
             found += port_problems(service, self.snapshot)
         return list(dict.fromkeys(found))
 
+    def stranded(self, plan: Plan, chosen: Collection[str]) -> Iterator[Problem]:
+        """A running service is not pointed at a peer that is not there, and that this deploy will not put there."""
+        for service in (service for service in self.plan.services if service.listener):
+            for peer in service.spec.waits_for(service.callees):
+                theirs = Changes.of(plan[peer.host], self.workspace)
+                if theirs is None or peer.host == service.host or service.name not in self.starts:
+                    continue
+                if peer.listener and peer.listener.overlaps(peer.bind, peer.port):
+                    continue
+                if peer.host not in chosen or theirs.refusals() or any(theirs.missing_inputs()):
+                    message = f"{service.name} would restart, and not find {peer.label} at {peer.url}"
+                    yield Problem("service.config", message, f"Deploy {peer.host} first, or along with this host.")
+
     def missing_packages(self) -> Iterator[Problem]:
         if self.bundle and self.stack_is_due and self.download_size and not self.bundle.has_stack(self.stack.lock):
             yield self._not_bundled("stack.packages", f"the stack {self.stack.lock.name}")
@@ -133,6 +157,13 @@ class Changes:
                 yield self._not_bundled("model.files", ref.label)
         for archive in self.archives:
             yield from missing_sources(archive)
+        for service in self.plan.services:
+            try:
+                service.spec.ready_trials(service)
+                for secret in service.spec.secrets().values():
+                    secret.read(self.workspace)
+            except Invalid as error:
+                yield Problem("service.config", f"{service.name}: {error}", error.fix)
         for state in self.snapshot.models.values():
             if state.fault and not state.replace:
                 yield Problem("model.files", state.fault, "Mend the files on the host, or correct `model`.")

@@ -51,5 +51,10 @@ class HostPlan:
         entries = self.release["services"] if self.release else []
         return next((entry for entry in entries if entry["name"] == service.name), None)
 
+    def is_undeployed(self, service: Placed) -> bool:
+        """It is installed with other settings than the inventory now has."""
+        wanted, seen = self.released(service), self.snapshot.services.get(service.name) if self.snapshot else None
+        return bool(wanted and seen and seen.digest != wanted["digest"])
+
 
 Plan = dict[str, HostPlan]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpufleet.agent.disk import digest_of
-from gpufleet.agent.drift import PROXY_VARIABLES
 from gpufleet.agent.layout import SERVICE_VARIABLE
 from gpufleet.agent.stack import environment
 from gpufleet.plan.model import HostPlan, Problem, StackPlan
@@ -33,7 +32,7 @@ def _no_proxy(service: Placed) -> dict[str, str]:
     """Naming peers would restart the controller for each new worker, so it is done only beside a user's proxy."""
     own = service.spec.env
     exceptions = "*"
-    if any(name in own for name in (*PROXY_VARIABLES, "https_proxy", "HTTPS_PROXY")):
+    if service.spec.has_proxy:
         peers = sorted({peer.address for peer in [service, *service.callees] if peer.address})
         given = [own.get("no_proxy"), own.get("NO_PROXY")]
         exceptions = ",".join(dict.fromkeys(filter(None, [*given, "localhost", LOOPBACK, *peers])))
@@ -78,12 +77,12 @@ def _entry(service: Placed, manager: str, root: bool) -> dict[str, Any]:
 def make_release(stack: StackPlan, services: list[Placed], manager: str, root: bool) -> dict[str, Any]:
     content = {
         "stack": stack.id,
-        # With these, a host can still be planned while the one that it waits for does not answer.
+        # With these, a host can still be planned while a peer does not answer.
         "addresses": {
             peer.host: peer.address
             for service in services
-            for peer in service.spec.waits_for(service.callees)
-            if peer.host != service.host
+            for peer in service.spec.addressed(service.callees)
+            if peer.host != service.host and peer.address
         },
         "services": [_entry(service, manager, root) for service in services],
     }

@@ -23,6 +23,7 @@ from pyinfra.api.exceptions import PyinfraError
 import gpufleet.agent
 from gpufleet.agent.common import RESULT_MARK, Failure, tail
 from gpufleet.agent.layout import Layout
+from gpufleet.errors import UsageError
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class Remote:
         try:
             arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, {})[0])
         except PyinfraError as error:
-            raise Failure(f"{host.name}: {error}") from None
+            raise UsageError(f"{host.name}: {error}") from None
         ours = ("_stdin", "_timeout", "_get_pty", "_success_exit_codes")
         self._arguments = {
             key: arguments[key] for key in CONNECTOR_ARGUMENT_KEYS if key in arguments and key not in ours

@@ -134,6 +134,7 @@ class SeenService(BaseModel):
     env: dict[str, str] | None
     definition: str | None
     digest: str | None
+    outdated: bool = False
     files: dict[str, str | None]
     stale_secrets: list[str]
 
@@ -163,6 +164,7 @@ class Snapshot(BaseModel):
     glibc: str | None
     cpu_type: str
     systemd: bool
+    deep: bool = False
     errors: dict[str, str] = {}
     """Why a part below could not be read. That part then has its empty default."""
     driver: Driver = Driver(error="the NVIDIA driver did not answer")

@@ -1,6 +1,6 @@
 """What a deploy would do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gpufleet.agent.common import Failure, mask_credentials
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import HostPlan, Problem
+from gpufleet.plan.model import Plan, Problem
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import Placed, Process
 
@@ -31,12 +31,16 @@ def _notes(problems: list[Problem]) -> list[dict[str, str]]:
     return [{"check": problem.check, "message": problem.message, "fix": problem.fix} for problem in problems]
 
 
-def host_document(plan: HostPlan, failure: Failure | None, workspace: Path) -> dict[str, Any]:
+def host_document(
+    plans: Plan, name: str, chosen: Collection[str], failure: Failure | None, workspace: Path
+) -> dict[str, Any]:
+    plan = plans[name]
     changes = Changes.of(plan, workspace)
     settings = plan.host.settings
     stack: str | None
     if changes:
-        stack, reason, problems = changes.stack.lock.name, changes.stack.reason, changes.refusals()
+        stack, reason = changes.stack.lock.name, changes.stack.reason
+        problems = [*changes.refusals(), *changes.stranded(plans, chosen)]
     else:
         stack = settings.stack if settings.managed and settings.stack != "auto" else None
         reason = "it does not answer" if plan.host.deployed else "in maintenance" if settings.managed else "unmanaged"

@@ -180,6 +180,14 @@ class Service(Settings):
         """Those of its callees that it cannot serve without."""
         return []
 
+    @property
+    def has_proxy(self) -> bool:
+        return any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in self.env)
+
+    def addressed(self, callees: list[Peer]) -> list[Peer]:
+        """Those of its callees whose addresses are in its settings. Beside a proxy, no_proxy names them all."""
+        return callees if self.has_proxy else self.waits_for(callees)
+
     def fixed_ports(self) -> dict[str, int]:
         """The ports that it must have, by key."""
         return {"port": self.port or self.default_port} if self.port or not self.several else {}
@@ -204,8 +212,8 @@ class Service(Settings):
     def secrets(self) -> dict[str, Secret]:
         return {}
 
-    def exposure(self) -> str | None:
-        """A warning, if its settings open it to the network with no authentication."""
+    def exposure(self, listener: Listener, status: int) -> str | None:
+        """A warning, if it is open to the network with no authentication. `status` is what a call with no key got."""
         return None
 
     def describe(self, placed: Placed) -> Process:

@@ -22,6 +22,7 @@ from gpufleet.fleet.settings import (
     is_loopback,
     matching,
 )
+from gpufleet.probe.snapshot import Listener
 from gpufleet.services.base import (
     LOOPBACK,
     Declared,
@@ -225,7 +226,9 @@ class Front(Member):
         return [controller, *_workers_under(controller, directory)]
 
     def _answers(self, placed: Placed) -> Trial:
-        return Trial(placed.host, "web.answers", {"url": placed.url + self.page, "statuses": [200, 401]}, CALL_SECONDS)
+        return Trial(
+            placed.host, "web.answers", {"url": placed.url + self.page, "statuses": [200, 401, 405]}, CALL_SECONDS
+        )
 
     def ready_trials(self, placed: Placed) -> list[Trial]:
         return [_controller_call(placed, controller_of(placed), "reaches_controller"), self._answers(placed)]
@@ -250,7 +253,8 @@ def models_behind(front: Placed) -> dict[str, list[Placed]]:
 class Api(Front):
     kind = inventory_key = "fastchat_api"
     default_port = 8000
-    page = "/docs"
+    # The route that ignores FastChat's own keys. A GET is refused with 401 or, if it is open, 405.
+    page = "/api/v1/chat/completions"
     reserved_flags = COMMON_FLAGS | {"--controller-address": "controller", "--api-keys": "api_key"}
 
     name: Name = "fastchat-api"
@@ -261,8 +265,10 @@ class Api(Front):
             fix = 'Add "api_key": {"env": "NAME"}, or remove listen.'
             raise Invalid(f"an API that listens on {self.listen} needs a key", fix, key="api_key")
 
-    def exposure(self) -> str | None:
-        return None if is_loopback(self.listen) or self.api_key else f"the API is open on {self.listen} with no key"
+    def exposure(self, listener: Listener, status: int) -> str | None:
+        if is_loopback(listener.address) or status == 401:
+            return None
+        return f"{self.page} is open on {listener.address} with no key"
 
     def secrets(self) -> dict[str, Secret]:
         return {"api_key": self.api_key} if self.api_key else {}
@@ -328,10 +334,10 @@ class Web(Front):
 
     name: Name = "fastchat-web"
 
-    def exposure(self) -> str | None:
-        if is_loopback(self.listen) or any(word.startswith("--gradio-auth") for word in self.args):
+    def exposure(self, listener: Listener, status: int) -> str | None:
+        if is_loopback(listener.address) or any(word.startswith("--gradio-auth") for word in listener.command):
             return None
-        return f"the web UI is open on {self.listen} with no login"
+        return f"the web UI is open on {listener.address} with no login"
 
     def describe(self, placed: Placed) -> Process:
         arguments = ["--controller-url", controller_of(placed).url, "--model-list-mode", "reload"]

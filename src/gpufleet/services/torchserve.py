@@ -22,6 +22,7 @@ from gpufleet.fleet.settings import (
     Seconds,
     Settings,
     Text,
+    in_workspace,
 )
 from gpufleet.services.archives import Archive, local_file, local_files, version_in
 from gpufleet.services.base import LOOPBACK, Declared, GpuService, Placed, Process, Trial, gpu_variables, launcher
@@ -59,12 +60,12 @@ class Sample(Settings):
 
     def to_json(self, workspace: Path) -> dict[str, Any]:
         if self.data is not None:
-            return {"json": self.data, "expect": self.expect}
+            return {"json": self.data, "expect": self.expect, "timeout": self.timeout}
         try:
-            body = (workspace / self.file).read_bytes() if self.file else (self.text or "").encode()
+            body = in_workspace(workspace, self.file).read_bytes() if self.file else (self.text or "").encode()
         except OSError as error:
             raise Invalid(f"cannot read the sample {self.file}: {error.strerror}", "Put it in the workspace.") from None
-        return {"base64": base64.b64encode(body).decode(), "expect": self.expect}
+        return {"base64": base64.b64encode(body).decode(), "expect": self.expect, "timeout": self.timeout}
 
 
 class Model(Settings):
@@ -102,9 +103,9 @@ class Model(Settings):
 
     def as_archive(self, name: str, workspace: Path) -> Archive:
         if self.archive:
-            return Archive(name, [local_file(workspace / self.archive, "model.mar")], None)
+            return Archive(name, [local_file(in_workspace(workspace, self.archive), "model.mar")], None)
         options = {"version": BUILT_VERSION, "handler": self.handler}
-        parts = [part for path in self.extra_files for part in local_files(workspace / path)]
+        parts = [part for path in self.extra_files for part in local_files(in_workspace(workspace, path))]
         # A handler that is no .py file is one of TorchServe's own, such as image_classifier.
         handler = self.handler if self.handler and self.handler.endswith(".py") else None
         for option, path in {
@@ -113,7 +114,7 @@ class Model(Settings):
             "model-file": self.model_file,
         }.items():
             if path:
-                parts.append(local_file(workspace / path))
+                parts.append(local_file(in_workspace(workspace, path)))
                 options[option] = parts[-1].path
         return Archive(
             name, parts, {"options": options, "config": self.config, "model": self.ref and self.ref.to_json()}
@@ -181,7 +182,7 @@ class TorchServe(GpuService):
     def _properties(self, placed: Placed) -> dict[str, object]:
         workers = {}
         for name, model in self.models.items():
-            version = version_in(placed.workspace / model.archive) if model.archive else BUILT_VERSION
+            version = version_in(in_workspace(placed.workspace, model.archive)) if model.archive else BUILT_VERSION
             if model.workers and version:
                 workers[name] = {version: {"minWorkers": model.workers, "maxWorkers": model.workers}}
         return {

@@ -106,7 +106,10 @@ class Validation:
         assert function
         host = Host(self, plan, plan.snapshot)
         try:
-            found = list((function(host, service) if service else function(host)) or [])
+            given: Any = function(host, service) if service else function(host)
+            found = [given] if isinstance(given, Finding) else list(given or [])
+            if not all(isinstance(finding, Finding) for finding in found):
+                raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
         except Untried as untried:
             return [unknown(str(untried))]
         except Exception as error:

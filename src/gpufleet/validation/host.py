@@ -44,6 +44,10 @@ class Host:
     def deploy_again(self) -> str:
         return f"invoke deploy --limit {self.name}"
 
+    def restore_file(self) -> str:
+        """A deploy does not look as deep as --deep does, but it does see that a file is gone."""
+        return f"{'Delete any file named here, then: ' * self.snapshot.deep}{self.deploy_again()}"
+
     def read_log(self, service: Placed) -> str:
         if not service.managed:
             return f"Read the log of {service.label}."

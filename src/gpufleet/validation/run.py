@@ -27,7 +27,9 @@ def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -
         except Invalid as error:
             raise InventoryError([Mistake(service.host, service.name, str(error), error.fix)]) from None
         for label, trial in trials.items():
-            asked_for = service.host in hosts and any(check in selected for check in trial.only_for)
+            # A worker outside the limit is tried too, so that its fault is not blamed on the API that calls it.
+            covered = any(one.host in hosts for one in [service, *service.callers])
+            asked_for = covered and any(check in selected for check in trial.only_for)
             if plan[trial.on].snapshot and (asked_for or not trial.only_for):
                 found[service, label] = trial
     return found

@@ -27,8 +27,7 @@ def controller(url: str, timeout: float) -> Json:
 
 
 def worker(url: str, timeout: float) -> Json:
-    status = _post(f"{url}/worker_get_status", timeout)
-    return {"models": status["model_names"], "queue": status["queue_length"]}
+    return {"models": _post(f"{url}/worker_get_status", timeout)["model_names"]}
 
 
 def registry(url: str, expected: list[str], timeout: float) -> Json:

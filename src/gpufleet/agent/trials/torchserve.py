@@ -66,10 +66,10 @@ def _describe(client: _Client, name: str) -> Json:
     }
 
 
-def _predict(client: _Client, url: str, sample: Json, timeout: float) -> Json:
+def _predict(client: _Client, url: str, sample: Json) -> Json:
     body = base64.b64decode(sample["base64"]) if "base64" in sample else sample["json"]
     try:
-        status, text = client.call("inference", url, timeout, "POST", body)
+        status, text = client.call("inference", url, sample["timeout"], "POST", body)
     except _KeyRefused:
         raise
     except Failure as failure:
@@ -84,15 +84,13 @@ def _predict(client: _Client, url: str, sample: Json, timeout: float) -> Json:
 def examine(url: str, management: str, key_file: str | None, samples: Json, timeout: float) -> Json:
     """Each model's workers and, where one is READY and the model has a sample, a prediction."""
     client = _Client(management, key_file)
-    deadline = time.monotonic() + timeout
     try:
         client.call("inference", f"{url}/ping", CALL_SECONDS)
         client.call("management", f"{management}/models", CALL_SECONDS)
         models = {name: _describe(client, name) for name in samples}
         for name, model in models.items():
             if samples[name] and "READY" in model["workers"]:
-                remaining = max(1, deadline - time.monotonic())
-                model["prediction"] = _predict(client, f"{url}/predictions/{name}", samples[name], remaining)
+                model["prediction"] = _predict(client, f"{url}/predictions/{name}", samples[name])
     except _KeyRefused as refused:
         return {"key_refused": refused.message, "models": {}}
     open_to_all = fetch(f"{url}/ping", CALL_SECONDS)[0] != 400

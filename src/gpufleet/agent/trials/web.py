@@ -65,4 +65,4 @@ def answers(url: str, timeout: float, statuses: list[int]) -> Json:
     status, text = fetch(url, timeout)
     if status not in statuses:
         raise refusal(url, status, text)
-    return {}
+    return {"status": status}
