@@ -13,7 +13,7 @@ for name in ("no_proxy", "NO_PROXY"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the slow builds")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
 def pytest_collection_modifyitems(config, items):

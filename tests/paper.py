@@ -7,6 +7,7 @@ from gpufleet.plan.changes import Changes
 from gpufleet.probe.snapshot import Card, Driver, Snapshot
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.registry import known_ids, load_checks, select_checks
+from gpufleet.validation.run import plan_trials
 from tests.support import ROOT
 
 WORKER = {"name": "w", "model": "org/model"}
@@ -82,6 +83,7 @@ def _good_result(service, trial):
         "fastchat.registry": {"workers": workers, "models": ["model", "w"]},
         "fastchat.worker": {"models": ["w", "model"]},
         "fastchat.generate": {"text": " 17, 18, 19,"},
+        "web.answers": {"status": 401},
         "torchserve.java": {"major": 17},
         "torchserve.snapshots": {"files": []},
         "torchserve.examine": {"key_refused": None, "renewed": [], "open": False, "models": {"m": model}},
@@ -114,16 +116,14 @@ class PaperFleet:
 
     def findings(self, limit=None, only=None):
         plan, checks = self.plan(), load_checks(self.workspace)
+        hosts, selected = limit or list(self.hosts), select_checks(checks, only)
         results = {
-            (service, label): _good_result(service, trial) | self.results.get((name, service.name, label), {})
-            for name in self.snapshots
-            for service in plan[name].services
-            for label, trial in service.spec.trials(service).items()
-            if trial.on in self.snapshots
+            (service, label): _good_result(service, trial) | self.results.get((service.host, service.name, label), {})
+            for (service, label), trial in plan_trials(plan, hosts, selected).items()
         }
         silent = {name: Failure("no answer", "Bring it back.") for name in self.hosts if name not in self.snapshots}
         validation = Validation(fleet_of(self.hosts, self.workspace), plan, checks, silent, results)
-        return validation.findings(limit or list(self.hosts), select_checks(checks, only))
+        return validation.findings(hosts, selected)
 
     def only_fault(self, status, host, check, **options):
         """Assert that this is the one finding that neither passed nor was skipped, and return its text."""

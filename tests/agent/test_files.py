@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import fingerprint, processes
-from gpufleet.agent.common import Failure, at_once, run
+from gpufleet.agent import fingerprint, processes, release, store
+from gpufleet.agent.common import Failure, at_once, mask_credentials, run
 from gpufleet.agent.disk import read_record
 from gpufleet.agent.layout import Layout, site_packages
 from gpufleet.agent.model_files import inspect_model
@@ -60,7 +60,7 @@ def test_another_version_and_a_missing_tool(stack, tmp_path):
     site, changes = stack
     (site / "demo_pkg-1.0.dist-info").rename(site / "demo_pkg-2.0.dist-info")
     (tmp_path / "bin/uv").unlink()
-    assert changes() == ["bin/uv is missing", "demo-pkg is 2.0, but the lock has 1.0"]
+    assert changes() == ["bin/uv is missing or changed", "demo-pkg is 2.0, but the lock has 1.0"]
 
 
 HEADER = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 4]}}).encode()
@@ -125,3 +125,32 @@ def test_a_deadline_ends_a_programs_children_too(tmp_path):
 def test_a_stuck_or_broken_part_costs_no_other():
     results, errors = at_once({"good": lambda: 1, "stuck": lambda: time.sleep(600), "broken": lambda: 1 / 0}, 1)
     assert (results, sorted(errors)) == ({"good": 1}, ["broken", "stuck"])
+
+
+def test_remove_leaves_a_prefix_that_is_not_ours(layout):
+    layout.models.mkdir(parents=True)
+    release.remove(layout)
+    assert layout.models.is_dir()
+
+
+def test_a_file_added_to_site_packages_is_a_change(stack):
+    site, changes = stack
+    (site / "sitecustomize.py").touch()
+    assert changes() == ["sitecustomize.py was added to site-packages"]
+
+
+@pytest.mark.parametrize("text", ["https://ada:s3/cr@et@host/x", "ada:s3cret@host:3128", "from http://s3cret@host: no"])
+def test_logins_are_masked(text):
+    assert "s3" not in mask_credentials(text)
+    assert "***@host" in mask_credentials(text)
+
+
+def test_an_upload_is_taken_only_with_the_right_checksum(layout):
+    file = {"file": "demo.whl", "sha256": hashlib.sha256(b"good").hexdigest()}
+    assert store.expect(layout, [file], os.getuid()) == [file["sha256"]]
+    (layout.incoming / file["sha256"]).write_bytes(b"evil")
+    with pytest.raises(Failure, match=r"wrong checksum, so not installed: demo\.whl"):
+        store.receive(layout, [file])
+    (layout.incoming / file["sha256"]).write_bytes(b"good")
+    store.receive(layout, [file])
+    assert store.expect(layout, [file], os.getuid()) == []

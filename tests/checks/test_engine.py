@@ -114,3 +114,12 @@ def test_the_text_is_grouped_by_host_with_faults_first(paper):
     assert lines[1].split()[0] == "fix:"
     hosts = [line.split()[0] for line in lines[2:-1] if line]
     assert hosts == sorted(hosts, key=["two", "ctl", "one"].index)
+
+
+@pytest.mark.parametrize(("statement", "status"), [("return fail('m', 'f')", "fail"), ("yield 'text'", "unknown")])
+def test_a_check_that_does_not_yield_findings(tmp_path, statement, status):
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "checks/site.py").write_text(
+        SITE_CHECK.format(id="site.x", message="1").partition("yield")[0] + statement
+    )
+    PaperFleet({"h": {"device": "cpu"}}, tmp_path).only_fault(status, "h", "site.x")

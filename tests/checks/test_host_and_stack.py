@@ -28,7 +28,7 @@ def test_an_open_web_ui_is_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("no_proxy", "status"), [("", "fail"), ("localhost", "fail"), ("192.0.2.1", "warn"), ("192.0.2.0/24", "warn")]
+    ("no_proxy", "status"), [("", "fail"), ("localhost", "fail"), ("192.0.2.1", "warn"), ("192.0.2.0/24", "fail")]
 )
 def test_a_proxy(paper, no_proxy, status):
     seen = paper.snapshots["one"].services["w"]

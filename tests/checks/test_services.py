@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.probe.snapshot import Listener
-from tests.paper import WORKER, PaperFleet
+from tests.paper import TORCHSERVE, WORKER, PaperFleet
 
 DROPPED = {"error": "no connection"}
 
@@ -83,7 +83,7 @@ def test_a_silent_hosts_worker_is_no_stranger_but_another_is(paper):
     paper.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
     paper.only_fault("fail", "one", "host.reachable")
     workers["http://192.0.2.9:1"] = ["other"]
-    assert [found.status for found in paper.findings(["ctl"], "fastchat.registry")] == ["fail"]
+    assert [found.status for found in paper.findings(["ctl"], "fastchat.registry")] == ["skip", "fail"]
 
 
 def test_a_stock_controller_is_judged_by_its_models(paper):
@@ -141,3 +141,38 @@ def test_a_snapshot_that_overrides_the_config(paper):
     assert [finding.status for finding in paper.findings(["two"], "torchserve.snapshot")] == ["pass"]
     paper.snapshots["two"].listeners[-1].command = ["java"]
     paper.only_fault("fail", "two", "torchserve.snapshot")
+
+
+def test_an_archive_with_its_own_worker_count_is_a_warning(paper):
+    paper.hosts["two"]["torchserve"][0]["models"] = {"m": TORCHSERVE["models"]["m"] | {"workers": 2}}
+    assert "minWorkers wins" in PaperFleet(paper.hosts).only_fault("warn", "two", "torchserve.workers")
+
+
+def test_a_port_that_is_not_deployed_yet_says_to_deploy(paper):
+    paper.hosts["two"]["torchserve"][0]["port"] = 9000
+    assert "invoke deploy" in paper.only_fault("fail", "two", "service.running")
+
+
+def test_a_controllers_host_that_is_cut_off_is_one_failure(paper):
+    for host in ("one", "two"):
+        paper.results[host, "w", "controller"] = paper.results[host, "w", "from ctl"] = DROPPED
+    paper.only_fault("fail", "ctl", "fastchat.controller")
+
+
+def test_a_host_in_maintenance_excuses_one_entry_only(paper):
+    paper.hosts["one"]["maintenance"] = True
+    del paper.snapshots["one"]
+    workers = {f"http://192.0.2.{number}:21002": ["w", "model"] for number in (2, 3, 9)}
+    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
+    paper.only_fault("fail", "ctl", "fastchat.registry")
+
+
+def test_the_api_is_not_blamed_for_a_worker_outside_the_limit(paper):
+    paper.results["one", "w", "generate"] = paper.results["ctl", "fastchat-api", "stream model"] = {"error": "NaN"}
+    assert "one, which it depends on" in paper.only_fault("fail", "ctl", "fastchat.generate", limit=["ctl"])
+
+
+def test_an_api_that_is_open_in_fact_is_a_warning(paper):
+    paper.results["ctl", "fastchat-api", "answers"] = {"status": 405}
+    paper.snapshots["ctl"].listeners[1].address = "0.0.0.0"
+    assert "with no key" in paper.only_fault("warn", "ctl", "host.ports")

@@ -58,6 +58,7 @@ def test_the_openai_client_streams_an_answer(fleet, model):
     assert chunks[-1].finish_reason in ("stop", "length")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_openai_client_lists_and_completes(fleet):
     assert {model.id for model in fleet.client().models.list()} == {MODEL, "w1", "w2"}
     answer = fleet.client().completions.create(model=MODEL, prompt="1, 2, 3,", max_tokens=3, temperature=0)

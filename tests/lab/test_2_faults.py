@@ -128,28 +128,28 @@ def test_a_proxy_in_a_services_environment(fleet):
 def test_a_package_changed_by_hand_is_named_and_a_deploy_restores_it(fleet):
     # sed replaces the file, so the hosts that share it by hard link keep theirs. The size stays the same.
     fleet.ctl.sh(f"sed -i 's/import/IMPORT/' {SITE}/shortuuid/main.py")
-    fleet.ctl.sh(
-        f"mkdir {SITE}/leftpad-1.0.dist-info && cd $_ && touch RECORD && printf 'Name: leftpad\\nVersion: 1.0\\n' > METADATA"
-    )
-    fleet.ctl.sh(
-        f"echo 'leftpad-1.0.dist-info/METADATA,,\nleftpad-1.0.dist-info/RECORD,,' > {SITE}/leftpad-1.0.dist-info/RECORD"
-    )
+    info = "leftpad-1.0.dist-info"
+    fleet.ctl.write(f"{SITE}/{info}/METADATA", "Name: leftpad\nVersion: 1.0\n")
+    fleet.ctl.write(f"{SITE}/{info}/RECORD", f"{info}/METADATA,,\n{info}/RECORD,,\n")
+    fleet.ctl.write(f"{SITE}/by_hand.pth", "")
+    before = fleet.pids()
     message = fleet.the_failure("ctl", "stack.packages")["message"]
     assert "shortuuid/main.py" in message
     assert "leftpad 1.0 is installed, but not in the lock" in message
     assert "restoring leftpad, shortuuid" in fleet.invoke("deploy", "--limit", "ctl").text
+    assert fleet.restarted_since(before) == {"fastchat-controller", "fastchat-api", "fastchat-web"}
     fleet.assert_healthy()
 
 
 def test_torchserve_healthy_with_no_working_model(fleet):
     fleet.two.sh("touch /run/break-echo && systemctl restart gpufleet-echo")
     try:
-        ping = (
-            "sleep 1; cd /opt/gpufleet/var/echo; "
-            """python3 -c 'import json; print("Authorization: Bearer", json.load(open("key_file.json"))["inference"]["key"])'"""
-            " | curl -s -H @- http://127.0.0.1:8083/ping"
-        )
-        eventually(lambda: '"Healthy"' in fleet.two.sh(ping, status=None))
+
+        def ping():
+            key = fleet.invoke("key", "--service", "echo", status=None).stdout
+            return fleet.two.sh("curl -s -H @- 127.0.0.1:8083/ping", input=f"Authorization: Bearer {key}", status=None)
+
+        eventually(lambda: '"Healthy"' in ping())
         assert "echo has 0 of 2 workers READY" in fleet.the_failure("two", "torchserve.workers")["message"]
     finally:
         fleet.two.sh("rm /run/break-echo")
@@ -169,11 +169,12 @@ def test_an_expired_torchserve_token_is_renewed(fleet):
 
 
 def test_a_cut_archive_is_named_and_a_deploy_restores_it(fleet):
-    fleet.two.sh("truncate -s 100 /opt/gpufleet/archives/echo-*.mar")
+    fleet.two.sh("truncate -s 100 /opt/gpufleet/archives/echo-*.mar && systemctl restart gpufleet-echo")
     assert "cut short" in fleet.the_failure("two", "model.files")["message"]
     fleet.invoke("deploy", "--limit", "two")
 
 
+@pytest.mark.slow
 def test_an_edited_config_is_named_and_a_deploy_restores_it(fleet):
     fleet.two.sh("echo job_queue_size=1 >> /opt/gpufleet/current/services/echo/config.properties")
     assert "config.properties was edited" in fleet.the_failure("two", "service.config")["message"]

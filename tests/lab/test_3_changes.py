@@ -57,6 +57,7 @@ def test_services_taken_out_are_stopped_and_the_rest_stay_as_they_are(fleet):
         fleet.invoke("deploy")
         assert fleet.pids() == {name: pid for name, pid in before.items() if name not in ("w2", "classify")}
         assert fleet.two.sh("ls /etc/systemd/system | grep gpufleet") == "gpufleet-echo.service"
+        assert fleet.two.sh("ls /opt/gpufleet/var").split() == ["classify", "echo", "w2"]
         assert fleet.two.sh("ss -Hltn sport 21002 or sport 8080") == ""
 
 
@@ -90,6 +91,7 @@ def test_a_taken_port_stops_the_deploy_before_any_change(fleet):
     assert fleet.restarted_since(before) == set()
 
 
+@pytest.mark.slow
 def test_a_damaged_bundle_is_refused_and_bundle_mends_it(fleet, bundle):
     folder = f"/opt/gpufleet/models/{SMOLLM['model'].replace('/', '--')}"
     checksum = fleet.one.sh(f"sha256sum {folder}/*/*/config.json").split()[0]
@@ -103,6 +105,7 @@ def test_a_damaged_bundle_is_refused_and_bundle_mends_it(fleet, bundle):
     fleet.invoke("deploy")
 
 
+@pytest.mark.slow
 def test_a_serial_deploy_may_reach_a_worker_before_its_controller(fleet):
     for host in fleet.hosts.values():
         host.sh("systemctl stop gpufleet-fastchat-controller gpufleet-w1", status=None)
@@ -110,6 +113,7 @@ def test_a_serial_deploy_may_reach_a_worker_before_its_controller(fleet):
     fleet.assert_healthy()
 
 
+@pytest.mark.slow
 def test_root_can_use_supervisord_and_go_back(fleet):
     with fleet.edited() as inventory:
         inventory["one"]["service_manager"] = "supervisor"

@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.plan.build import make_plan
-from gpufleet.probe.snapshot import Driver
+from gpufleet.probe.snapshot import Change, Driver, Listener
 from tests.paper import TORCHSERVE, WORKER, PaperFleet, bare, driver, fleet_of, three_hosts
 
 
@@ -150,3 +150,39 @@ def test_too_little_disk_is_found_before_the_install():
     fleet = PaperFleet({"h": {"device": "cpu"}})
     fleet.snapshots["h"] = bare(disks=[{"path": "/opt/gpufleet", "free": 9 * 10**9, "device": 1}])
     assert [problem.check for problem in fleet.changes("h").refusals()] == ["host.disk"]
+
+
+def test_running_workers_are_not_pointed_at_a_controller_that_will_not_be_there():
+    def stranded(chosen):
+        return [problem.message for problem in fleet.changes("one").stranded(fleet.plan(), chosen)]
+
+    fleet = PaperFleet(three_hosts())
+    fleet.hosts["ctl"]["fastchat_controller"] = {"port": 22000}
+    assert stranded(["ctl", "one"]) == []
+    assert stranded(["one"]) == ["w would restart, and not find fastchat-controller on ctl at http://192.0.2.1:22000"]
+    fleet.snapshots["ctl"].listeners.append(Listener(address="0.0.0.0", port=22000, uid=0, env={}))
+    assert len(stranded(["ctl", "one"])) == 1
+
+
+def test_a_service_with_a_proxy_keeps_a_silent_workers_exemption():
+    hosts = three_hosts()
+    hosts["ctl"]["fastchat_api"] = {"env": {"http_proxy": "http://127.0.0.1:9"}}
+    assert fleet_of(hosts).with_addressed(["ctl"]) == ["ctl", "one", "two"]
+    fleet = PaperFleet(hosts)
+    del fleet.snapshots["one"]
+    assert not fleet.changes("ctl").release_is_due
+
+
+def test_restored_files_restart_the_services_that_loaded_them():
+    fleet = PaperFleet(three_hosts())
+    snapshot = fleet.snapshots["two"]
+    snapshot.models[next(key for key in snapshot.models if key.endswith(".mar"))].replace = True
+    assert list(fleet.changes("two").starts) == ["ts"]
+    snapshot.stack.changes = [Change(package="torch", message="torch is missing")]
+    assert list(fleet.changes("two").starts) == ["w", "ts"]
+
+
+def test_a_missing_sample_is_found_before_the_deploy():
+    models = {"m": {"handler": "image_classifier", "sample": {"file": "~nobody-at-all/cat.jpg"}}}
+    fleet = PaperFleet({"h": {"device": "cpu", "torchserve": [{"name": "ts", "models": models}]}})
+    assert ["cannot read the sample" in problem.message for problem in fleet.changes("h").missing_inputs()] == [True]
