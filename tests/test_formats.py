@@ -1,0 +1,92 @@
+"""Records as format 1 has them. Users have these on disk, so they must open unchanged in every later release."""
+
+import getpass
+import json
+
+from gpufleet.agent import probe
+from gpufleet.fleet.settings import ModelRef
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.stacks.bundle import Bundle
+from gpufleet.stacks.lock import read_lock
+
+EMPTY = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+MODEL = {"model": "org/m", "revision": "main", "commit": "c0ffee", "files": {"w.bin": {"size": 0, "sha256": EMPTY}}}
+SERVICE = {
+    "name": "w",
+    "kind": "fastchat_worker",
+    "manager": "supervisor",
+    "digest": "d1",
+    "definition": "",
+    "files": {},
+    "env": {},
+    "gpus": ["GPU-1"],
+    "allotted_ports": {"port": [21002, 21003]},
+}
+PREFIX = {
+    "gpufleet.json": {"created_users": []},
+    "releases/r1/release.json": {"id": "r1", "stack": "s1", "addresses": {"ctl": "192.0.2.1"}, "services": [SERVICE]},
+    "stacks/s1/stack.json": {
+        "id": "s1",
+        "lock_digest": "l1",
+        "build": {"accelerator": "cpu", "ops": ["cpu_adam"], "architectures": [], "cpu_type": "c1"},
+        "name": "cu130",
+        "python": "3.11",
+        "imports": ["torch"],
+        "taken": 1.5,
+        "packages": {"torch": {"version": "2.14.1", "listing": EMPTY, "overwritten": []}},
+        "entries": [],
+        "tools": {"bin/python": 1},
+    },
+    "state/w.json": {"digest": "d1", "time": 1.5},
+    "models/org--m/main/gpufleet-model.json": MODEL,
+}
+PACKAGE = {"name": "p", "version": "1", "file": "p-1.whl", "sha256": EMPTY, "size": 0}
+LOCK = {
+    "automatic": False,
+    "python": "3.11",
+    "cuda": "13.0",
+    "least_driver": 580,
+    "least_glibc": "2.28",
+    "architectures": [[9, 0]],
+    "toolkit": "nvidia/cu13",
+    "imports": ["torch"],
+    "deepspeed_ops": {"cpu": [], "cuda": []},
+    "installer": PACKAGE | {"subdir": "linux-64"},
+    "conda": [],
+    "pypi": [PACKAGE],
+}
+
+
+def write(path, record=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("" if record is None else json.dumps({"format": 1} | record))
+    return path
+
+
+def test_a_hosts_state(tmp_path):
+    for name, record in PREFIX.items():
+        write(tmp_path / name, record)
+    write(tmp_path / "supervisor/programs/w.conf")
+    write(tmp_path / "models/org--m/main/m/other.bin")
+    (tmp_path / "current").symlink_to("releases/r1")
+    (tmp_path / "releases/r1/stack").symlink_to("../../stacks/s1")
+    settings = {"prefix": str(tmp_path), "user": getpass.getuser(), "models_dir": None, "managed": True, "local": True}
+    found = probe.snapshot(settings, [], {"m": {"model": "org/m", "revision": "main"}}, [], {}, False, 60)
+    snapshot = Snapshot.model_validate(found)
+    assert (snapshot.errors, snapshot.installed, snapshot.services["w"].digest) == ({}, True, "d1")
+    assert snapshot.remembered("w").allotted_ports == {"port": (21002, 21003)}
+    assert snapshot.stack.changes[-1].message == "torch is missing"
+    assert snapshot.models["m"].fault.endswith("w.bin is missing")
+
+
+def test_a_lock_keeps_its_digest(tmp_path):
+    """The digest names stack folders on hosts."""
+    assert read_lock(write(tmp_path / "site.lock.json", LOCK)).digest == "af1ec24c24d2"
+
+
+def test_a_bundle(tmp_path):
+    write(tmp_path / "bundle.json", {"models": {"org/m@main": MODEL}})
+    write(tmp_path / "files" / EMPTY / "blob")
+    write(tmp_path / "files" / EMPTY / "p-1.whl")
+    assert Bundle(tmp_path).manifest(ModelRef("org/m", "main")) == MODEL
+    assert Bundle(tmp_path).has_stack(read_lock(write(tmp_path / "site.lock.json", LOCK)))
