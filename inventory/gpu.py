@@ -1,7 +1,6 @@
 """This machine, serving a small chat model and a small classifier. cluster.py shows a fleet."""
 
 import os
-import pwd
 from pathlib import Path
 
 demo = [
@@ -12,7 +11,7 @@ demo = [
             # These three keep everything inside the workspace, even for root. Without them, root gets
             # /opt/gpufleet, a user named gpufleet, and systemd units that return after a reboot.
             "prefix": str(Path.cwd() / ".gpufleet"),
-            "user": pwd.getpwuid(os.geteuid()).pw_name,
+            "user": "root" if os.geteuid() == 0 else None,
             "service_manager": "supervisor",
             "fastchat_controller": {},
             "fastchat_api": {"port": 8000},

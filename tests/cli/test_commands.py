@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -153,3 +154,14 @@ def test_help_loads_none_of_the_heavy_libraries():
     imports = run(BIN / "gpufleet", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "gpufleet.cli.main" in imports
     assert not [name for name in ("pyinfra", "pydantic", "rich") if name in imports]
+
+
+def test_a_host_in_maintenance_is_not_even_connected_to(workspace):
+    workspace.write({"off": {"ssh_hostname": "127.0.0.1", "ssh_port": free_ports(1)[0], "maintenance": True}})
+    workspace.run("pyinfra", "-y", "inventory/gpu.py", "deploys/serve.py")
+    assert "in maintenance" in workspace.run("invoke", "deploy", "--limit", "off").stdout
+
+
+def test_pyinfra_with_nobody_to_ask_says_so(workspace, local):
+    words = ("pyinfra", "inventory/gpu.py", "deploys/serve.py")
+    assert "Add -y" in refused(workspace, *words, input=None, stdin=subprocess.DEVNULL)

@@ -34,7 +34,8 @@ class Context:
             raise UsageError(
                 f'this command acts on {LOCAL} alone, which {inventory} lacks\n  fix: Add ("{LOCAL}", {{...}}).'
             )
-        self.hosts = select(state.inventory, LOCAL if local_only else limit)
+        self.limit = LOCAL if local_only else limit
+        self.hosts = select(state.inventory, self.limit)
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
         hub = gevent.get_hub()

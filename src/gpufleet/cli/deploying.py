@@ -20,14 +20,10 @@ def _deploy_and_validate(context: Context) -> int:
         raise UsageError(
             f"there is no {DEPLOY} here\n  fix: Run it in a workspace, or make one with `gpufleet init DIR`."
         )
-    # pyinfra connects to every host that it is given, and fails if one in maintenance is switched off.
-    hosts = [name for name in context.hosts if context.fleet.hosts[name].deployed]
-    limit = [f"--limit={name}" for name in hosts] if len(hosts) < len(context.fleet.hosts) else []
-    if hosts:
-        inventory = str(Path(context.inventory).absolute())
-        status = subprocess.call([sys.executable, "-m", "pyinfra", "-y", *limit, inventory, DEPLOY])
-        if status:
-            return 2 if status == 2 else 1
+    limit = [f"--limit={pattern.strip()}" for pattern in context.limit.split(",")] if context.limit else []
+    inventory = str(Path(context.inventory).absolute())
+    if status := subprocess.call([sys.executable, "-m", "pyinfra", "-y", *limit, inventory, DEPLOY]):
+        return 2 if status == 2 else 1
     print(flush=True)
     return show_validation(context)
 

@@ -1,5 +1,6 @@
 """Making the pyinfra command refuse a bad inventory before it connects."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,10 @@ from pyinfra.context import ctx_state
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, build_fleet
 from gpufleet.fleet.inventory import host_data, require_file
+from gpufleet.resources import BUNDLED
 from gpufleet.validation.registry import known_ids, load_checks
+
+BUILT_IN_DEPLOYS = {path.name for path in BUNDLED.glob("deploys/*.py")}
 
 
 @contextmanager
@@ -43,6 +47,8 @@ def check_inventory_first() -> None:
             require_file(command.params["inventory"])
     if not all(operation.endswith(".py") for operation in command.params["operations"]):
         return  # debug-inventory, exec and the like must work on a bad inventory too
+    ours = all(Path(operation).name in BUILT_IN_DEPLOYS for operation in command.params["operations"])
+    prompts = not any(command.params[flag] for flag in ("yes", "dry", "json_output", "debug_facts", "debug_operations"))
     state = ctx_state.get()
     init = state.init
 
@@ -50,6 +56,11 @@ def check_inventory_first() -> None:
     def init_and_check(*arguments: Any, **options: Any) -> None:
         init(*arguments, **options)
         with usage_errors_exit():
-            fleet_of(state)
+            fleet = fleet_of(state)
+            if prompts and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+                raise UsageError("pyinfra would ask before it deploys, and has no input to read\n  fix: Add -y.")
+        if ours:  # a host in maintenance may be switched off, which pyinfra would count as a failure
+            chosen = [host for host in state.inventory if state.is_host_in_limit(host)]
+            state.limit_hosts = [host for host in chosen if fleet.hosts[host.name].deployed]
 
     state.init = init_and_check
