@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpufleet.agent.drift import changed_settings, changed_variables
 from gpufleet.services.base import Placed, Service
-from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, warn
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.registry import PLAN
 
 CRASH_LOOP_EXITS = 3
@@ -68,6 +68,9 @@ def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
             yield fail(f"{service.name}: {', '.join(seen.overrides)} changes its {', '.join(changed)}", fix)
         else:
             yield warn(f"{service.name}: {', '.join(seen.overrides)} overrides its unit", fix)
+    elif absent := sorted(service.spec.secrets().keys() - set(seen.compared_secrets)):
+        message = f"{service.name} runs as planned, but its {absent[0]} cannot be read on this machine to compare"
+        yield unknown(message, fix="Provide the secret, as for a deploy.")
     else:
         yield ok(f"{service.name} runs with the planned settings")
 

@@ -104,6 +104,6 @@ def sample_is_answered(host: Host, service: Placed) -> Iterator[Finding]:
             yield unknown(f"{service.name}: the sample of {name} could not be tried")
         elif prediction["error"]:
             message = f"{service.name}: {name} fails its sample: {prediction['error']}"
-            yield fail(message, fix=f"See why: {host.read_log(service)}")
+            yield fail(message, fix=f"Check its sample in the inventory, or see why: {host.read_log(service)}")
         else:
             yield ok(f"{service.name}: {name} answers its sample")

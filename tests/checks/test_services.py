@@ -176,3 +176,8 @@ def test_an_api_that_is_open_in_fact_is_a_warning(paper):
     paper.results["ctl", "fastchat-api", "answers"] = {"status": 405}
     paper.snapshots["ctl"].listeners[1].address = "0.0.0.0"
     assert "with no key" in paper.only_fault("warn", "ctl", "host.ports")
+
+
+def test_a_secret_that_was_not_compared_does_not_pass(paper):
+    paper.hosts["ctl"]["fastchat_api"] = {"api_key": {"env": "NOT_SET_HERE"}}
+    PaperFleet(paper.hosts).only_fault("unknown", "ctl", "service.config")

@@ -165,3 +165,9 @@ def test_a_host_in_maintenance_is_not_even_connected_to(workspace):
 def test_pyinfra_with_nobody_to_ask_says_so(workspace, local):
     words = ("pyinfra", "inventory/gpu.py", "deploys/serve.py")
     assert "Add -y" in refused(workspace, *words, input=None, stdin=subprocess.DEVNULL)
+
+
+def test_a_damaged_bundle_index_is_a_clear_error(workspace, local):
+    workspace.write({"@local": local | {"bundle": "."}})
+    (workspace.path / "bundle.json").write_text("{")
+    assert "bundle.json is damaged" in refused(workspace, "invoke", "deploy")

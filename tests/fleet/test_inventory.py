@@ -75,6 +75,7 @@ def only_mistake(hosts):
         (worker(env={"CUDA_VISIBLE_DEVICES": "1"}), "fastchat_workers[0].env.CUDA_VISIBLE_DEVICES", "Use gpus"),
         (worker(name="ts") | torchserve(), "torchserve[0].name", "used twice"),
         (torchserve(port=9000, metrics_port=9000), "torchserve[0].metrics_port", "used twice"),
+        (torchserve(models={"m": {"handler": "image_clasifier"}}), "torchserve[0].models.m.handler", "Did you mean"),
         (torchserve(models={"m": {}}), "torchserve[0].models.m", "nothing to serve"),
         (torchserve(models={"m": {"archve": "m.mar"}}), "torchserve[0].models.m.archve", "'archive'"),
         (torchserve(models={"m": {"archive": "m.mar", "handler": "h.py"}}), "torchserve[0].models.m.handler", "Remove"),

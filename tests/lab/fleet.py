@@ -20,8 +20,12 @@ SENTIMENT = {
 }
 ECHO_HANDLER = """\
 import os
+import time
 
 def handle(requests, context):
+    if os.path.exists("/run/hang-echo"):
+        print("the echo model hangs on purpose", flush=True)
+        time.sleep(600)
     if os.path.exists("/run/break-echo"):
         raise RuntimeError("the echo model is broken on purpose")
     return requests and [{"echo": request["body"]} for request in requests]

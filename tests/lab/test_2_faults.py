@@ -151,6 +151,12 @@ def test_torchserve_healthy_with_no_working_model(fleet):
 
         eventually(lambda: '"Healthy"' in ping())
         assert "echo has 0 of 2 workers READY" in fleet.the_failure("two", "torchserve.workers")["message"]
+        output = fleet.pyinfra("serve", "-y", "--limit", "two", status=1).text
+        assert "echo keeps losing its workers" in output
+        assert "Its first error: RuntimeError: the echo model is broken on purpose" in output
+        log = fleet.invoke("logs", "--service", "echo", "--lines", "2000").stdout
+        assert "POST /predictions/echo" in log
+        assert "GET /ping" not in log
     finally:
         fleet.two.sh("rm /run/break-echo")
         fleet.restart("echo")

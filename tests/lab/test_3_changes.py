@@ -66,16 +66,25 @@ def test_a_service_that_cannot_start_fails_the_deploy_with_its_log(fleet):
         inventory["ctl"]["fastchat_api"]["args"] = ["--no-such-flag"]
         inventory["two"]["torchserve"][1]["start_timeout"] = 20
         fleet.workspace.write(inventory)
-        fleet.two.sh("touch /run/break-echo")
+        fleet.two.sh("touch /run/hang-echo")
         try:
             output = fleet.invoke("deploy", status=1).text
         finally:
-            fleet.two.sh("rm /run/break-echo")
+            fleet.two.sh("rm /run/hang-echo")
         assert "fastchat-api keeps exiting" in output
         assert "unrecognized arguments: --no-such-flag" in output
         assert "echo does not answer after 20 s" in output
-        assert "broken on purpose" in output
+        assert "hangs on purpose" in output
         assert ("ctl", "service.running") in having("fail", fleet.validate())
+
+
+def test_an_unknown_template_is_found_before_the_worker_is_stopped(fleet):
+    before = fleet.pids()
+    with fleet.edited(deploy_afterwards=False) as inventory:
+        inventory["one"]["fastchat_workers"][0]["conv_template"] = "orca2"
+        fleet.workspace.write(inventory)
+        assert "Did you mean 'orca-2'?" in fleet.invoke("deploy", status=1).text
+    assert fleet.restarted_since(before) == set()
 
 
 def test_a_taken_port_stops_the_deploy_before_any_change(fleet):
@@ -86,6 +95,7 @@ def test_a_taken_port_stops_the_deploy_before_any_change(fleet):
         fleet.workspace.write(inventory)
         eventually(lambda: fleet.one.sh("ss -Hltn sport 21050"))
         assert "w1 needs port 21050, which /usr/bin/python3" in fleet.pyinfra("serve", "-y", status=1).text
+        assert "running with earlier settings" in fleet.invoke("status", status=1).stdout
         assert ("one", "host.ports") in having("fail", fleet.validate())
     fleet.one.sh("systemctl stop squatter")
     assert fleet.restarted_since(before) == set()

@@ -45,10 +45,13 @@ def _installed(context: Context, service: str | None) -> tuple[Plan, dict[str, l
 
 def _state(host: HostPlan, service: Placed) -> dict[str, Any]:
     seen = host.snapshot.services.get(service.name) if host.snapshot else None
+    url = service.url if service.address else None
     if host.snapshot is None:
         state = "maintenance" if service.maintenance else "unknown"
     elif seen is None:
         state = "not deployed" if service.managed else "running" if service.listener else "stopped"
+    elif seen.state == "running" and not service.listener and host.is_undeployed(service):
+        state, url = "running with earlier settings", None
     else:
         state = "starting" if seen.state == "running" and not service.listener else seen.state
     return {
@@ -57,7 +60,7 @@ def _state(host: HostPlan, service: Placed) -> dict[str, Any]:
         "state": state,
         "uptime": round(seen.uptime) if seen and seen.uptime is not None else None,
         "recent_exits": len(seen.exits) if seen else 0,
-        "url": service.url if service.address else None,
+        "url": url,
         "gpus": [card.index for card in service.cards],
     }
 
@@ -161,9 +164,10 @@ def key(inventory: str, limit: str | None, service: str | None, kind: str) -> in
         if service in (None, one.name) and (trial := one.spec.key_trial(one, kind))
     }
     if len(trials) != 1:
-        choices = "".join(f"\n  --limit {one.host} --service {one.name}" for one, _ in trials)
+        instances = [one for name in context.hosts for one in plan[name].services if one.spec.makes_keys]
+        choices = "".join(f"\n  --limit {one.host} --service {one.name}" for one in instances)
         raise UsageError(
-            f"choose one TorchServe instance:{choices}" if trials else "there is no such TorchServe instance"
+            f"choose one TorchServe instance:{choices}" if choices else "there is no such TorchServe instance"
         )
     if not failures:
         results, failures = run_trials(context.remotes, trials, PROBE_SECONDS)

@@ -6,13 +6,14 @@ from typing import Any
 
 from pyinfra.api import Host, State, operation
 from pyinfra.api.command import PyinfraCommand
+from pyinfra.api.exceptions import PyinfraError
 from pyinfra.context import ctx_host, ctx_state
 
 from gpufleet.agent.common import Failure
 from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.operations.rollout import Rollout, current_rollout
 from gpufleet.operations.transfer import send_models, send_stack
-from gpufleet.operations.waiting import wait_until_ready
+from gpufleet.operations.waiting import preflight, wait_until_ready
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.release import make_release
 from gpufleet.probe.remote import Remote
@@ -82,7 +83,11 @@ def _refuse(host: Host, failures: list[Failure]) -> None:
     for failure in failures:
         _succeeds(host, _raising(failure))
     if failures:
-        host.state.fail_hosts({host})
+        try:
+            host.state.fail_hosts({host})
+        except PyinfraError as error:  # pyinfra would show it as a fault in this file
+            logger.error(f"--> Nothing was deployed. {error}")
+            raise SystemExit(1) from None
 
 
 def refuse_unfit_host(*, stack_only: bool = False) -> None:
@@ -143,6 +148,7 @@ def switch_release() -> None:
             rollout.unswitched.add(name)
 
         def switch() -> None:
+            preflight(remote, [service for service in changes.plan.services if service.name in changes.starts])
             layout, release = changes.snapshot.layout, changes.plan.release
             remote.do("release.switch", SWITCH_SECONDS, layout=layout, release=release, secrets=secrets)
             rollout.unswitched.discard(name)
@@ -168,6 +174,8 @@ def remove_everything() -> None:
         _, remote, changes = target
         snapshot = changes.snapshot
         due = snapshot.installed or "installed" in snapshot.errors
+        if not due:
+            remote.host.log(f"nothing of gpufleet's is in {snapshot.layout.prefix}, the prefix for {snapshot.login}")
         _change(
             name="Remove gpufleet",
             due=due,

@@ -1,4 +1,4 @@
-"""Waiting until services answer."""
+"""Trying services before their start, and waiting until they answer after it."""
 
 from gpufleet.agent.common import Failure
 from gpufleet.fleet.settings import Invalid
@@ -17,10 +17,19 @@ def wait_until_ready(remote: Remote, services: list[Placed]) -> None:
         {
             "name": service.name,
             "start_timeout": service.spec.start_timeout,
+            "retry_line": service.spec.retry_line,
             "ready": {str(index): trial.to_json() for index, trial in enumerate(trials[service.name])},
         }
         for service in services
     ]
     last_round = sum(2 * trial.timeout for found in trials.values() for trial in found) + 60
     deadline = max(service.spec.start_timeout for service in services) + last_round
-    remote.do("services.wait", deadline, layout=services[0].layout, wanted=wanted)
+    remote.do("waiting.wait", deadline, layout=services[0].layout, wanted=wanted)
+
+
+def preflight(remote: Remote, services: list[Placed]) -> None:
+    for service in services:
+        for trial in service.spec.preflight_trials(service):
+            result = remote.ask("trials.run", 2 * trial.timeout, trials={"only": trial.to_json()})["only"]
+            if result["error"]:
+                raise Failure(f"{service.name}: {result['error']}", "Correct the inventory. No service was touched.")

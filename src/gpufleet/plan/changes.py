@@ -14,7 +14,7 @@ from gpufleet.services.archives import Archive
 from gpufleet.services.base import Placed, Service
 from gpufleet.stacks.bundle import Bundle
 
-# Measured on cu130: its packages unpack to 2.3 times their size, and the tools' cache is there for a while too.
+# cu130 unpacks to 2.2 times the size of its packages. The rest is for caches and builds during the install.
 UNPACKED_RATIO = 2.8
 
 
@@ -169,7 +169,7 @@ class Changes:
                 yield Problem("model.files", state.fault, "Mend the files on the host, or correct `model`.")
 
     def _not_bundled(self, check: str, what: str) -> Problem:
-        return Problem(check, f"the bundle {self.plan.host.settings.bundle} lacks {what}", "Run `invoke bundle`.")
+        return Problem(check, f"the bundle in {self.plan.host.settings.bundle}/ lacks {what}", "Run `invoke bundle`.")
 
     def steps(self) -> Iterator[str]:
         obtain = "upload from the bundle" if self.bundle else "download"

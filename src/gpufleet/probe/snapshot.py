@@ -136,6 +136,7 @@ class SeenService(BaseModel):
     digest: str | None
     outdated: bool = False
     files: dict[str, str | None]
+    compared_secrets: list[str] = []
     stale_secrets: list[str]
 
 

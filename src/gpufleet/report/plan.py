@@ -64,7 +64,10 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
             cards = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
             yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{cards}")
         yield from (Text(f"  will {hanging(step, 4)}", style="cyan") for step in host["changes"])
-        for label, style, notes in (("REFUSED", "bold red", host["problems"]), ("WARN", "yellow", host["warnings"])):
+        for label, style, notes in (
+            ("REFUSED", "bold red", host["problems"]),
+            ("WARN a deploy will stop here:", "yellow", host["warnings"]),
+        ):
             for note in notes:
                 yield Text.assemble("  ", (label, style), " ", hanging(f"{note['message']}\nfix: {note['fix']}", 4))
         if host["device"] and not host["changes"] and not host["problems"]:

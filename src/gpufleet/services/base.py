@@ -149,6 +149,8 @@ class Service(Settings):
     reserved_flags: ClassVar[dict[str, str]] = {}
     """Flags that `args` may not set, each with the key to use."""
     makes_keys: ClassVar[bool] = False
+    retry_line: ClassVar[str | None] = None
+    """What it logs each time that a worker of its own dies, while it stays up itself."""
     start_needs: ClassVar[tuple[str, ...]] = ()
     """Checks whose failure keeps it from opening its port."""
 
@@ -218,6 +220,10 @@ class Service(Settings):
 
     def describe(self, placed: Placed) -> Process:
         raise NotImplementedError
+
+    def preflight_trials(self, placed: Placed) -> list[Trial]:
+        """What only the installed stack can tell of its settings. Tried before any service is stopped."""
+        return []
 
     def ready_trials(self, placed: Placed) -> list[Trial]:
         """What must succeed on its own host before a deploy ends."""

@@ -195,6 +195,10 @@ class Worker(Member, GpuService):
         }
         return _process(placed, "worker", arguments, env)
 
+    def preflight_trials(self, placed: Placed) -> list[Trial]:
+        arguments = {"python": f"{placed.stack}/bin/python", "name": self.conv_template}
+        return [Trial(placed.host, "fastchat.template", arguments, 60)] if self.conv_template else []
+
     def ready_trials(self, placed: Placed) -> list[Trial]:
         arguments = {"url": placed.url, "controller_url": controller_of(placed).url}
         return [Trial(placed.host, "fastchat.joined", arguments, CALL_SECONDS)]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from gpufleet.errors import suggest
 from gpufleet.fleet.settings import (
     Address,
     Count,
@@ -32,6 +33,15 @@ LAUNCHER = "start_torchserve.py"
 # Upstream's 60 minutes lock every client out an hour after the start.
 TOKEN_MINUTES = 10 * 365 * 24 * 60
 BUILT_VERSION = "1.0"
+OWN_HANDLERS = (
+    "base_handler",
+    "dali_image_classifier",
+    "image_classifier",
+    "image_segmenter",
+    "object_detector",
+    "text_classifier",
+    "vllm_handler",
+)
 RESERVED_PROPERTIES = re.compile(
     r"(grpc_)?(inference|management|metrics)_(address|port)|model_store|load_models|model_snapshot|models"
     r"|number_of_gpu|disable_token_authorization|enable_envvars_config"
@@ -89,6 +99,9 @@ class Model(Settings):
             raise Invalid("a finished archive cannot take it", f"Remove archive or {parts[0]}.", key=parts[0])
         if self.archive and not self.archive.endswith(".mar"):
             raise Invalid("it is not a .mar file", "Build it in torch-model-archiver's default format.", key="archive")
+        if self.handler and not self.handler.endswith(".py") and self.handler not in OWN_HANDLERS:
+            fix = f"Give a .py file, or one of TorchServe's own. {suggest(self.handler, OWN_HANDLERS)}"
+            raise Invalid(f"unknown handler {self.handler!r}", fix, key="handler")
         if "parallelType" in self.config:
             raise Invalid(
                 "a parallel model would escape onto other services' GPUs", "Remove it.", "config.parallelType"
@@ -106,8 +119,7 @@ class Model(Settings):
             return Archive(name, [local_file(in_workspace(workspace, self.archive), "model.mar")], None)
         options = {"version": BUILT_VERSION, "handler": self.handler}
         parts = [part for path in self.extra_files for part in local_files(in_workspace(workspace, path))]
-        # A handler that is no .py file is one of TorchServe's own, such as image_classifier.
-        handler = self.handler if self.handler and self.handler.endswith(".py") else None
+        handler = None if self.handler in OWN_HANDLERS else self.handler
         for option, path in {
             "handler": handler,
             "serialized-file": self.serialized_file,
@@ -125,6 +137,7 @@ class TorchServe(GpuService):
     kind = inventory_key = "torchserve"
     default_port = 8080
     makes_keys = True
+    retry_line = "Retry worker: "
     reserved_flags = {
         "--ts-config": "properties",
         "--model-store": "models",

@@ -11,6 +11,7 @@ from gpufleet.agent.disk import delete, digest_of, read_record, sha256_file, wri
 from gpufleet.agent.models import as_stored, fetch
 from gpufleet.agent.sources import Sources
 from gpufleet.agent.store import download, path_in
+from gpufleet.errors import UsageError
 from gpufleet.fleet.settings import ModelRef
 from gpufleet.stacks import origins
 from gpufleet.stacks.lock import Lock
@@ -21,7 +22,10 @@ class Bundle:
         self.folder = folder
         self.files = folder / "files"
         self._index = folder / "bundle.json"
-        self._models: dict[str, Any] = (read_record(self._index) or {}).get("models", {})
+        try:
+            self._models: dict[str, Any] = (read_record(self._index) or {}).get("models", {})
+        except (Failure, OSError) as error:
+            raise UsageError(str(error)) from None
 
     def path(self, file: dict[str, Any]) -> Path:
         return path_in(self.files, file)

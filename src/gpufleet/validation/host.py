@@ -51,7 +51,7 @@ class Host:
     def read_log(self, service: Placed) -> str:
         if not service.managed:
             return f"Read the log of {service.label}."
-        return f"invoke logs --limit {service.host} --service {service.name}"
+        return f"invoke logs --limit {service.host} --service {service.name} --lines 300"
 
     def restart(self, service: Placed) -> str:
         if not service.managed:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import http.client
 import json
 import time
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Iterator
 
-from ..common import Failure, Json
+from ..common import Failure, Json, run_script
 from .web import LIMIT, fetch, opened, parse, refusal
 
 CALL_SECONDS = 5
@@ -20,6 +21,15 @@ TOKENS = 12
 def _post(url: str, timeout: float) -> Json:
     result: Json = parse(url, *fetch(url, timeout, "POST"))
     return result
+
+
+def template(python: str, name: str, timeout: float) -> Json:
+    names = run_script(python, "templates", {}, timeout, env={"PYTHONNOUSERSITE": "1"})["names"]
+    if name not in names:
+        nearest = get_close_matches(name, names, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(names)}."
+        raise Failure(f"FastChat has no conv_template {name!r}. {hint}")
+    return {}
 
 
 def controller(url: str, timeout: float) -> Json:

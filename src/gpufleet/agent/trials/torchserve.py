@@ -97,8 +97,8 @@ def examine(url: str, management: str, key_file: str | None, samples: Json, time
     return {"key_refused": None, "renewed": sorted(client.renewed), "open": open_to_all, "models": models}
 
 
-def ready(timeout: float, **arguments: Any) -> Json:
-    found = examine(timeout=timeout, **arguments)
+def ready(samples: Json, **arguments: Any) -> Json:
+    found = examine(samples=dict.fromkeys(samples), **arguments)
     if found["key_refused"]:
         raise Failure(found["key_refused"])
     for name, model in found["models"].items():
@@ -106,6 +106,7 @@ def ready(timeout: float, **arguments: Any) -> Json:
             return {"error": f"TorchServe could not read the archive of {name}", "patience": 0}
         if model["workers"].count("READY") < max(1, model["wanted"]):
             raise Failure(f"the workers of {name} are not READY")
+    for name, model in examine(samples=samples, **arguments)["models"].items():
         if model.get("prediction", {}).get("error"):
             return {"error": f"{name} fails its sample: {model['prediction']['error']}", "patience": 0}
     return {}

@@ -138,6 +138,7 @@ def web() -> None:
 
 
 def main() -> None:
+    print(f"gpufleet: starting FastChat's {sys.argv[1]}")
     status = 1
     try:
         {"controller": controller, "api": api, "worker": worker, "web": web}[sys.argv.pop(1)]()

@@ -19,6 +19,7 @@ def become(command: list[str]) -> None:
 
 
 def main() -> None:
+    print("gpufleet: starting TorchServe")
     temporary = Path.cwd() / "tmp"
     # Each start unpacks every model there, and a killed TorchServe leaves them behind.
     shutil.rmtree(temporary, ignore_errors=True)

@@ -1,0 +1,82 @@
+"""Waiting until services answer, and telling why one does not."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+
+from . import services, trials
+from .common import PROGRESS_SECONDS, Failure, Json, say, tail
+from .layout import Layout
+
+# The launchers print this first.
+START_LINE = "gpufleet: starting"
+LINES_READ = 2000
+LINES_SHOWN = 30
+CRASHES_TO_GIVE_UP = 2
+RETRIES_TO_GIVE_UP = 3
+
+
+def _log_of(layout: Layout, name: str, seen: Json) -> str:
+    if "manager" not in seen:
+        return ""
+    return services.manager(layout, seen["manager"]).log(name, LINES_READ)
+
+
+def _verdict(layout: Layout, service: Json, seen: Json, result: Json, crashes: int, elapsed: float) -> str | None:
+    """Why to wait no longer."""
+    if crashes >= CRASHES_TO_GIVE_UP:
+        return f"keeps exiting ({seen['exits'][-1]})"
+    if seen["state"] == "stopped" or elapsed >= result.get("patience", math.inf):
+        return f"does not answer: {result['error']}"
+    if elapsed > service["start_timeout"]:
+        return f"does not answer after {service['start_timeout']} s (`start_timeout`): {result['error']}"
+    if service["retry_line"]:
+        since_start = _log_of(layout, service["name"], seen).rpartition(START_LINE)[2]
+        if since_start.count(service["retry_line"]) >= RETRIES_TO_GIVE_UP:
+            return f"keeps losing its workers: {result['error']}"
+    return None
+
+
+def _excerpt(log: str) -> str:
+    """The last error is often only an effect of the first."""
+    errors = re.findall(r"\b[A-Z]\w*(?:Error|Exception): .*", log.rpartition(START_LINE)[2])
+    lines = "\n".join(line for line in log.splitlines() if not line.lstrip().startswith("at "))  # Java's frames
+    end = "".join(f"\n    {line}" for line in tail(lines, LINES_SHOWN).splitlines() or ["(it is empty)"])
+    return f"Its log ends:{end}" + (f"\nIts first error: {errors[0]}" if errors else "")
+
+
+def wait(layout: Layout, wanted: list[Json]) -> None:
+    """Return when every service passes its `ready` trials. Fail at its deadline, or once it plainly will not."""
+    began = reported = time.monotonic()
+    crashes_before = {name: len(seen["exits"]) for name, seen in services.observe(layout).items()}
+    pending = {service["name"]: service for service in wanted}
+    waited_for, failures = set(), []
+    while pending:
+        observed = services.observe(layout)
+        elapsed = time.monotonic() - began
+        report = time.monotonic() - reported > PROGRESS_SECONDS
+        for name, service in list(pending.items()):
+            seen = observed.get(name, {"state": "stopped", "exits": []})
+            result = next((result for result in trials.run(service["ready"]).values() if result["error"]), None)
+            if result is None and seen["state"] == "running":
+                del pending[name]
+                if name in waited_for:
+                    say(f"{name} answers")
+                continue
+            waited_for.add(name)
+            result = result or {"error": f"it is {seen['state']}"}
+            verdict = _verdict(layout, service, seen, result, len(seen["exits"]) - crashes_before.get(name, 0), elapsed)
+            if verdict:
+                del pending[name]
+                failures.append(f"{name} {verdict}. {_excerpt(_log_of(layout, name, seen))}")
+            elif report:
+                say(f"waiting for {name} ({elapsed:.0f} s): {result['error']}")
+        if report:
+            reported = time.monotonic()
+        if pending:
+            time.sleep(1)
+    if failures:
+        fix = "Mend what the log shows (`invoke logs` has more). Then deploy again or, if no setting changed, restart."
+        raise Failure("\n".join(failures), fix)
