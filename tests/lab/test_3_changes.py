@@ -76,6 +76,7 @@ def test_a_service_that_cannot_start_fails_the_deploy_with_its_log(fleet):
         assert "echo does not answer after 20 s" in output
         assert "hangs on purpose" in output
         assert ("ctl", "service.running") in having("fail", fleet.validate())
+    fleet.assert_healthy()
 
 
 def test_an_unknown_template_is_found_before_the_worker_is_stopped(fleet):

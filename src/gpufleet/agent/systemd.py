@@ -77,6 +77,8 @@ class Systemd:
         write_text(unit, definition)
         _systemctl("enable", unit.name)  # which also reloads
         _systemctl("restart", unit.name)
+        # A unit that was stopped between two crashes keeps its restart count, and would still look crash-looping.
+        _systemctl("reset-failed", unit.name)
 
     def stop(self, service: str) -> None:
         _systemctl("stop", unit_name(service))
