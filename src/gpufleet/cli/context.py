@@ -10,6 +10,7 @@ from pyinfra.api.output import set_echo
 from gpufleet.agent.common import Failure
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import build_fleet
+from gpufleet.fleet.host import LOCAL
 from gpufleet.fleet.inventory import host_data, load_state, select
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
@@ -17,8 +18,6 @@ from gpufleet.probe.remote import Remote
 from gpufleet.probe.survey import PROBE_SECONDS, survey
 from gpufleet.report.terminal import printable
 from gpufleet.validation.registry import known_ids, load_checks
-
-LOCAL = "@local"
 
 
 class Context:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gpufleet.agent.drift import PROXY_VARIABLES
 from gpufleet.cli.commands import DEFAULT_INVENTORY
-from gpufleet.cli.context import LOCAL, Context
+from gpufleet.cli.context import Context
 from gpufleet.cli.inspecting import show_plan, show_validation
 from gpufleet.errors import UsageError
+from gpufleet.fleet.host import LOCAL
 
 DEPLOY = "deploys/serve.py"
 

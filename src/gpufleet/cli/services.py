@@ -3,8 +3,9 @@
 from typing import Any
 
 from gpufleet.agent.common import Failure
-from gpufleet.cli.context import LOCAL, Context, report
+from gpufleet.cli.context import Context, report
 from gpufleet.errors import UsageError, suggest
+from gpufleet.fleet.host import LOCAL
 from gpufleet.operations.waiting import wait_until_ready
 from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.probe.remote import on_each
@@ -68,12 +69,10 @@ def _state(host: HostPlan, service: Placed) -> dict[str, Any]:
 def _duration(seconds: int | None) -> str:
     if seconds is None:
         return "-"
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
-        if size == 1 or seconds >= 2 * size
-    )
-    return f"{seconds // size}{unit}"
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"
 
 
 def _status_rows(hosts: dict[str, Any]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.errors import UsageError, suggest
-from gpufleet.fleet.host import FleetHost, Mistake, parse_host
+from gpufleet.fleet.host import SET_ADDRESS, FleetHost, Mistake, parse_host
 from gpufleet.fleet.settings import Invalid, Secret, is_loopback, is_wildcard
 from gpufleet.services.base import Declared, Directory
 from gpufleet.stacks.lock import Lock, load_locks
@@ -146,12 +146,11 @@ def _clashes(host: FleetHost) -> Iterator[Mistake]:
 
 def _unreachable_address(fleet: Fleet, host: FleetHost) -> Iterator[Mistake]:
     address = host.settings.address
-    fix = "Set address to the one that the other hosts reach it at."
     if address and is_wildcard(address):
-        yield Mistake(host.name, "address", f"nobody can call {address}", fix)
+        yield Mistake(host.name, "address", f"nobody can call {address}", SET_ADDRESS)
     elif is_loopback(address) if address else host.local:
         for service in fleet.services[host.name]:
             if caller := next((caller for caller in service.callers if caller.host != host.name), None):
                 message = f"{address or '127.0.0.1'} is a loopback address, but {caller.host} must reach {service.name}"
-                yield Mistake(host.name, "address", message, fix)
+                yield Mistake(host.name, "address", message, SET_ADDRESS)
                 return

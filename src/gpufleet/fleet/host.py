@@ -12,6 +12,9 @@ from gpufleet.fleet.settings import Address, Invalid, LocalPath, Secret, Setting
 from gpufleet.services import KINDS
 from gpufleet.services.base import Service
 
+LOCAL = "@local"
+SET_ADDRESS = "Set address to the one that the other hosts reach it at."
+
 
 def _plain_folder(value: str) -> str:
     path = Path(value)
@@ -66,7 +69,7 @@ class FleetHost:
 
     @property
     def local(self) -> bool:
-        return self.name == "@local"
+        return self.name == LOCAL
 
     @property
     def deployed(self) -> bool:

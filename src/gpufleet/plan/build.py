@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gpufleet.agent.layout import Layout
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.host import FleetHost
+from gpufleet.fleet.host import SET_ADDRESS, FleetHost
 from gpufleet.fleet.settings import is_loopback, is_wildcard
 from gpufleet.plan.model import HostPlan, Plan, Problem
 from gpufleet.plan.placement import place
@@ -13,8 +13,6 @@ from gpufleet.plan.release import choose_manager, describe, make_release, privil
 from gpufleet.plan.stack import choose_stack
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.base import LOOPBACK, Declared, Placed
-
-SET_ADDRESS = "Set address to the one that the other hosts reach it at."
 
 
 def make_plan(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> Plan:

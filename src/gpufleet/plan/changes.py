@@ -11,7 +11,7 @@ from gpufleet.fleet.settings import Invalid, ModelRef, in_workspace
 from gpufleet.plan.model import HostPlan, Plan, Problem, StackPlan
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import Placed, Service
+from gpufleet.services.base import LOOPBACK, Placed, Service
 from gpufleet.stacks.bundle import Bundle
 
 # cu130 unpacks to 2.2 times the size of its packages. The rest is for caches and builds during the install.
@@ -20,7 +20,7 @@ UNPACKED_RATIO = 2.8
 
 def port_problems(service: Placed, snapshot: Snapshot) -> Iterator[Problem]:
     for key, port in service.ports.items():
-        address = service.bind if key == "port" else "127.0.0.1"
+        address = service.bind if key == "port" else LOOPBACK
         for listener in snapshot.listeners:
             if listener.overlaps(address, port) and not snapshot.is_ours(listener):
                 message = f"{service.name} needs port {port}, which {listener.holder} holds"

@@ -24,6 +24,7 @@ import gpufleet.agent
 from gpufleet.agent.common import RESULT_MARK, Failure, tail
 from gpufleet.agent.layout import Layout
 from gpufleet.errors import UsageError
+from gpufleet.fleet.host import LOCAL
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def agent_input(action: str, timeout: float, live: bool, arguments: dict[str, An
 class Remote:
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.local = host.name == "@local"
+        self.local = host.name == LOCAL
         try:
             arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, {})[0])
         except PyinfraError as error:
