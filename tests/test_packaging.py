@@ -3,10 +3,6 @@ import sys
 import sysconfig
 import zipfile
 
-import pytest
-
-from gpufleet.stacks.lock import load_locks
-from gpufleet.stacks.resolve import read_recipe, write_lock
 from tests.support import BIN, ROOT, run
 
 
@@ -32,25 +28,3 @@ def test_the_wheel_makes_a_workspace_in_which_the_commands_work(tmp_path):
     (workspace / "inventory/gpu.py").write_text(f"h = [('@local', {{'device': 'cpu', 'prefix': '{tmp_path}/p'}})]")
     dry_run = run(python, "-m", "pyinfra", "--dry", "inventory/gpu.py", "deploys/serve.py", cwd=workspace)
     assert "Install the stack" in dry_run.text
-
-
-def test_the_lock_is_what_its_recipe_and_writer_give(tmp_path):
-    lock, recipe = load_locks(ROOT)["cu130"], read_recipe(ROOT / "stacks/cu130.toml")
-    text = (ROOT / "stacks/cu130.lock.json").read_text()
-    assert write_lock(lock, tmp_path).read_text() == text
-    assert "://" not in text + (ROOT / "requirements.lock").read_text()
-    facts = recipe.model_dump(exclude={"conda", "pypi"})
-    assert lock.model_dump(include=set(facts)) == facts
-    versions = {package.name: package.version for package in lock.pypi}
-    pins = dict(entry.split("==") for entry in recipe.pypi if "==" in entry)
-    assert all(versions[name.partition("[")[0]] == version for name, version in pins.items())
-
-
-@pytest.mark.stack
-def test_lock_resolves_a_recipe_into_the_workspace(tmp_path):
-    run(BIN / "gpufleet", "init", tmp_path)
-    run(BIN / "invoke", "lock", "--stack", "cu130", cwd=tmp_path, timeout=900)
-    assert (tmp_path / "stacks/cu130.lock.json").is_file()
-    files = {package.name: package.file for package in load_locks(tmp_path)["cu130"].packages}
-    assert files["torch"] == "torch-2.14.1-cp311-cp311-manylinux_2_28_x86_64.whl"
-    assert files["openjdk"].startswith("openjdk-17.")

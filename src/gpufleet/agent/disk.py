@@ -45,13 +45,13 @@ def write_text(path: Path, text: str, mode: int = 0o644, owner: tuple[int, int] 
     os.replace(draft, path)
 
 
-def read_record(path: Path) -> Json | None:
+def read_record(path: Path, newest: int = FORMAT) -> Json | None:
     text = read_text(path)
     if text is None:
         return None
     try:
         record: Json = json.loads(text.lstrip("\ufeff"))
-        newer = record["format"] > FORMAT
+        newer = record["format"] > newest
     except (ValueError, KeyError, TypeError):
         raise Failure(f"{path} is damaged", "Restore it, or delete it and make it again.") from None
     if newer:

@@ -1,4 +1,4 @@
-"""init, lock and test."""
+"""init and test."""
 
 import os
 import shutil
@@ -6,8 +6,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpufleet.errors import UsageError, suggest
-from gpufleet.resources import BUNDLED, builtin_and_own
+from gpufleet.errors import UsageError
+from gpufleet.resources import BUNDLED
 
 WORKSPACE_FILES = ("config.py", "tasks.py", "deploys/*.py", "inventory/*.py", "models/*.py")
 GITIGNORE = "/.gpufleet/\n/bundle/\n__pycache__/\n"
@@ -31,22 +31,6 @@ def init(directory: str) -> int:
     print(
         f"Wrote a workspace in {target}. In there, edit inventory/gpu.py and run `invoke plan`, or try `invoke demo`."
     )
-    return 0
-
-
-def lock(stack: str | None) -> int:
-    from gpufleet.stacks.resolve import read_recipe, resolve, write_lock
-
-    workspace = Path.cwd()
-    recipes = {
-        path.stem: path for folder in builtin_and_own(workspace, "stacks") for path in sorted(folder.glob("*.toml"))
-    }
-    if stack is not None and stack not in recipes:
-        raise UsageError(f"there is no recipe stacks/{stack}.toml\n  fix: {suggest(stack, recipes)}")
-    for name in [stack] if stack else recipes:
-        resolved = resolve(name, read_recipe(recipes[name]))
-        path = write_lock(resolved, workspace / "stacks")
-        print(f"Wrote {path.relative_to(workspace)}: {len(resolved.packages)} packages.")
     return 0
 
 

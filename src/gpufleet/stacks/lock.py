@@ -1,10 +1,12 @@
-"""A stack's recipe (NAME.toml) and its lock (NAME.lock.json)."""
+"""A stack's lock, NAME.lock.json."""
 
+from collections.abc import Collection
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gpufleet.agent.common import Failure
 from gpufleet.agent.disk import digest_of, read_record
@@ -12,6 +14,11 @@ from gpufleet.errors import UsageError
 from gpufleet.resources import builtin_and_own
 
 SUFFIX = ".lock.json"
+LOCK_FORMAT = 2
+
+Dotted = Annotated[str, BeforeValidator(str), Field(pattern=r"^\d+(\.\d+)*$")]
+MajorMinor = Annotated[str, Field(pattern=r"^\d+\.\d+$")]
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
 
 class Facts(BaseModel):
@@ -20,19 +27,14 @@ class Facts(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     automatic: bool = False
-    python: str
-    cuda: str
-    least_driver: int
-    least_glibc: str
+    python: MajorMinor
+    cuda: MajorMinor
+    least_driver: Dotted
+    least_glibc: MajorMinor
     architectures: list[tuple[int, int]]
     toolkit: str
     imports: list[str]
     deepspeed_ops: dict[Literal["cpu", "cuda"], list[str]] = Field(min_length=2)
-
-
-class Recipe(Facts):
-    conda: list[str]
-    pypi: list[str]
 
 
 class Package(BaseModel):
@@ -44,16 +46,37 @@ class Package(BaseModel):
     subdir: str | None = None
 
 
+class Extra(BaseModel):
+    """Packages that only the hosts with a certain kind of service install."""
+
+    imports: list[str]
+    pypi: list[Package]
+
+
 class Lock(Facts):
-    format: Literal[1] = 1
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
+    format: Literal[1, 2] = 2
+    name: str = Field(pattern=NAME_PATTERN)
     installer: Package
     conda: list[Package]
     pypi: list[Package]
+    extras: dict[str, Extra] = {}
 
     @property
     def packages(self) -> list[Package]:
         return [self.installer, *self.conda, *self.pypi]
+
+    def version_of(self, name: str) -> str | None:
+        return next((package.version for package in [*self.pypi, *self.conda] if package.name == name), None)
+
+    def with_extras(self, names: Collection[str]) -> "Lock":
+        """The lock as a host that needs those extras installs it."""
+        chosen = [extra for name, extra in self.extras.items() if name in names]
+        if not chosen:
+            return self
+        pypi = {package.name: package for package in chain(self.pypi, *(extra.pypi for extra in chosen))}
+        imports = [*self.imports, *(name for extra in chosen for name in extra.imports)]
+        fields = {name: getattr(self, name) for name in Lock.model_fields}
+        return Lock.model_validate(fields | {"pypi": list(pypi.values()), "imports": imports})
 
     @cached_property
     def digest(self) -> str:
@@ -66,7 +89,7 @@ def describe_errors(path: Path, error: ValidationError) -> str:
 
 def read_lock(path: Path) -> Lock:
     try:
-        return Lock.model_validate({**(read_record(path) or {}), "name": path.name.removesuffix(SUFFIX)})
+        return Lock.model_validate({**(read_record(path, LOCK_FORMAT) or {}), "name": path.name.removesuffix(SUFFIX)})
     except Failure as failure:
         raise UsageError(str(failure)) from None
     except ValidationError as error:

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import re
 import sys
 import tempfile
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -13,26 +15,16 @@ from urllib.parse import unquote, urlsplit
 import rattler
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
-from pydantic import ValidationError
 from uv import find_uv_bin
 
 from gpufleet.agent.common import Failure, mask_credentials, run, say
 from gpufleet.agent.disk import write_text
 from gpufleet.agent.sources import Sources
-from gpufleet.errors import UsageError
 from gpufleet.stacks import origins
-from gpufleet.stacks.lock import SUFFIX, Lock, Package, Recipe, describe_errors
+from gpufleet.stacks.lock import SUFFIX, Extra, Facts, Lock, Package
+from gpufleet.stacks.recipe import Recipe
 
 SOLVE_SECONDS = 900
-
-
-def read_recipe(path: Path) -> Recipe:
-    try:
-        return Recipe.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except ValidationError as error:
-        raise UsageError(describe_errors(path, error)) from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
 
 
 def _solve_conda(specs: list[str], recipe: Recipe, sources: Sources, scratch: Path) -> list[Package]:
@@ -75,12 +67,15 @@ def _file_name(entry: dict[str, Any]) -> str:
     return unquote(urlsplit(entry.get("url") or entry["path"]).path.rpartition("/")[2])
 
 
-def _best_file(package: dict[str, Any], ranks: dict[Tag, int], sources: Sources) -> Package:
+def _best_wheel(package: dict[str, Any], ranks: dict[Tag, int]) -> dict[str, Any] | None:
     def rank(wheel: dict[str, Any]) -> int:
         return min(ranks.get(tag, len(ranks)) for tag in parse_wheel_filename(_file_name(wheel))[3])
 
-    wheels = [wheel for wheel in package.get("wheels", []) if rank(wheel) < len(ranks)]
-    entry = min(wheels, key=rank) if wheels else package.get("sdist", {})
+    return min((wheel for wheel in package.get("wheels", []) if rank(wheel) < len(ranks)), key=rank, default=None)
+
+
+def _locked(package: dict[str, Any], ranks: dict[Tag, int], sources: Sources) -> Package:
+    entry = _best_wheel(package, ranks) or package.get("sdist", {})
     if "sha256" not in entry.get("hashes", {}):
         raise Failure(f"the index has no file of {package['name']} with a checksum", "Name only released packages.")
     size = entry.get("size")
@@ -91,53 +86,116 @@ def _best_file(package: dict[str, Any], ranks: dict[Tag, int], sources: Sources)
     return Package(name=package["name"], version=package["version"], file=_file_name(entry), sha256=sha256, size=size)
 
 
-def _solve_pypi(recipe: Recipe, sources: Sources, scratch: Path) -> list[Package]:
-    (scratch / "wanted.in").write_text("\n".join(recipe.pypi))
-    platform = f"x86_64-manylinux_{recipe.least_glibc.replace('.', '_')}"
-    target = ["--python", sys.executable, "--python-version", recipe.python, "--python-platform", platform]
-    run(
-        [
-            find_uv_bin(),
-            "pip",
-            "compile",
-            "wanted.in",
-            "--quiet",
-            "--no-cache",
-            *target,
-            "--output-file",
-            "pylock.toml",
-        ],
-        SOLVE_SECONDS,
-        env={**os.environ, "UV_DEFAULT_INDEX": sources.index},
-        cwd=scratch,
-        doing="resolving the Python packages",
-        fix="Check the recipe's `pypi` list, and the index and proxy settings.",
-    )
-    ranks = _ranked_tags(recipe)
-    packages = tomllib.loads((scratch / "pylock.toml").read_text())["packages"]
-    return [_best_file(package, ranks, sources) for package in packages]
+def _pins(packages: Iterable[Package]) -> list[str]:
+    return [f"{package.name}=={package.version}" for package in packages]
 
 
-def resolve(name: str, recipe: Recipe) -> Lock:
+class _PypiSolver:
+    def __init__(self, recipe: Recipe, sources: Sources, scratch: Path) -> None:
+        self.recipe, self.sources, self.scratch = recipe, sources, scratch
+        self.ranks = _ranked_tags(recipe)
+        self.only_wheels: set[str] = set()
+
+    def _compile(self, wanted: list[str], output: str) -> str:
+        (self.scratch / "wanted.in").write_text("\n".join(wanted))
+        (self.scratch / "excluded.in").write_text(
+            "".join(f"{name}; sys_platform == 'never'\n" for name in self.recipe.excluded)
+        )
+        platform = f"x86_64-manylinux_{self.recipe.least_glibc.replace('.', '_')}"
+        options = [
+            *("--python", sys.executable, "--python-version", self.recipe.python, "--python-platform", platform),
+            *("--quiet", "--cache-dir", "cache", "--overrides", "excluded.in", "--output-file", output),
+            *(f"--only-binary={name}" for name in self.only_wheels),
+        ]
+        # DeepSpeed's requirements differ with DS_ACCELERATOR.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("DS_")}
+        run(
+            [find_uv_bin(), "pip", "compile", "wanted.in", *options],
+            SOLVE_SECONDS,
+            env=env | {"UV_DEFAULT_INDEX": self.sources.index},
+            cwd=self.scratch,
+            fix="Check the recipe's `pypi` list, and the index and proxy settings.",
+        )
+        return (self.scratch / output).read_text()
+
+    def _has_wheels(self, package: dict[str, Any]) -> bool:
+        with self.sources.open(f"{self.sources.index.rstrip('/')}/{package['name']}/") as page:
+            return bool(
+                re.search(rf"-{re.escape(package['version'])}-[^<\"]*manylinux[^<\"]*\.whl", page.read().decode())
+            )
+
+    def solve(self, wanted: list[str], preferred: Iterable[Package]) -> list[dict[str, Any]]:
+        while True:
+            # uv keeps the versions of an existing output file where it can.
+            (self.scratch / "pins.txt").write_text("\n".join(_pins(preferred)))
+            (self.scratch / "pylock.toml").unlink(missing_ok=True)
+            pins = re.findall(r"^\w\S*==\S+", self._compile(wanted, "pins.txt"), re.MULTILINE)
+            packages: list[dict[str, Any]] = tomllib.loads(self._compile(wanted + pins, "pylock.toml"))["packages"]
+            # Its wheels need a newer glibc. An older release with a wheel is better than a build on each host.
+            unsuited = {one["name"] for one in packages if not _best_wheel(one, self.ranks) and self._has_wheels(one)}
+            if unsuited <= self.only_wheels:
+                return packages
+            self.only_wheels |= unsuited
+
+    def lock(self, packages: Iterable[dict[str, Any]], known: Iterable[Package]) -> list[Package]:
+        files = {package.file: package for package in known}
+        return [
+            files.get(_file_name(_best_wheel(package, self.ranks) or package["sdist"]))
+            or _locked(package, self.ranks, self.sources)
+            for package in packages
+        ]
+
+
+def resolve(name: str, recipe: Recipe, base: Lock | None) -> Lock:
+    """What the recipe leaves free stays as `base` has it, since that set is known to work."""
     sources = Sources(**origins.sources({}))
+    kept = base.with_extras(base.extras).pypi if base else []
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        say("resolving the conda packages")
-        installer = _solve_conda(["micromamba"], recipe, sources, scratch)[0]
-        conda = _solve_conda([f"python={recipe.python}", *recipe.conda], recipe, sources, scratch)
-        pypi = _solve_pypi(recipe, sources, scratch)
-    return Lock(**recipe.model_dump(exclude={"conda", "pypi"}), name=name, installer=installer, conda=conda, pypi=pypi)
+        solver = _PypiSolver(recipe, sources, scratch)
+        say("resolving the Python packages")
+        pypi = solver.lock(solver.solve(recipe.pypi, kept), kept)
+        extras = {}
+        for key, extra in recipe.extras.items():
+            say(f"resolving the packages for {key}")
+            found = solver.lock(solver.solve([*recipe.pypi, *_pins(pypi), *extra.pypi], kept), [*kept, *pypi])
+            extras[key] = Extra(imports=extra.imports, pypi=[package for package in found if package not in pypi])
+        specs = [f"python={recipe.python}", *recipe.conda]
+        if base and _satisfies(base.conda, specs):
+            installer, conda = base.installer, base.conda
+        else:
+            say("resolving the conda packages")
+            installer = _solve_conda(["micromamba"], recipe, sources, scratch)[0]
+            conda = _solve_conda(specs, recipe, sources, scratch)
+    facts = recipe.model_dump(include=set(Facts.model_fields))
+    return Lock(**facts, name=name, installer=installer, conda=conda, pypi=pypi, extras=extras)
+
+
+def _satisfies(packages: list[Package], specs: list[str]) -> bool:
+    records = [
+        rattler.PackageRecord(one.name, one.version, rattler.BuildString("0"), 0, one.subdir or "noarch")
+        for one in packages
+    ]
+    try:
+        return all(any(map(rattler.MatchSpec(spec).matches, records)) for spec in specs)
+    except Exception:  # a bad spec, which the solver will explain
+        return False
 
 
 def write_lock(lock: Lock, folder: Path) -> Path:
     """One package a line, so that a diff shows what moved."""
 
-    def entry(key: str, value: Any) -> str:
+    def text(value: Any, key: str, indent: str) -> str:
+        inner = indent + " "
         if key in ("conda", "pypi"):
-            return f' "{key}": [\n' + ",\n".join(f"  {json.dumps(package)}" for package in value) + "\n ]"
-        return f' "{key}": {json.dumps(value)}'
+            return "[\n" + ",\n".join(inner + json.dumps(package) for package in value) + f"\n{indent}]"
+        if key in ("", "extras", *lock.extras) and isinstance(value, dict):
+            entries = [f"{inner}{json.dumps(name)}: {text(item, name, inner)}" for name, item in value.items()]
+            return "{\n" + ",\n".join(entries) + f"\n{indent}}}"
+        return json.dumps(value)
 
-    fields = {"format": lock.format} | lock.model_dump(exclude={"name"}, exclude_none=True)
     path = folder / f"{lock.name}{SUFFIX}"
-    write_text(path, "{\n" + ",\n".join(entry(key, value) for key, value in fields.items()) + "\n}\n")
+    write_text(
+        path, text({"format": lock.format} | lock.model_dump(exclude={"name"}, exclude_none=True), "", "") + "\n"
+    )
     return path

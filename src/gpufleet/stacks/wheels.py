@@ -1,0 +1,37 @@
+"""Built wheels that the workspace keeps, for like hosts that come later."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpufleet.agent.common import Failure
+from gpufleet.agent.disk import delete, read_record, sha256_file, write_record, write_text
+
+RECORD = "wheel.json"
+
+
+class KeptWheels:
+    def __init__(self, workspace: Path) -> None:
+        self.folder = workspace / ".gpufleet-wheels"
+
+    def get(self, key: str) -> tuple[Path, dict[str, Any]] | None:
+        """None if it is missing or damaged."""
+        with suppress(Failure, OSError, KeyError, TypeError):
+            record = read_record(self.folder / key / RECORD) or {}
+            path = self.folder / key / Path(record["file"]).name
+            if sha256_file(path) == record["sha256"]:
+                return path, {"file": path.name, "sha256": record["sha256"], "size": record["size"]}
+        return None
+
+    def add(self, key: str, file: dict[str, Any], fetch: Callable[[Path], None]) -> None:
+        write_text(self.folder / ".gitignore", "*\n")
+        draft = self.folder / key / f".part-{os.getpid()}"
+        draft.parent.mkdir(exist_ok=True)
+        try:
+            fetch(draft)
+            os.replace(draft, draft.with_name(Path(file["file"]).name))
+        finally:
+            delete(draft)
+        write_record(draft.with_name(RECORD), file)
