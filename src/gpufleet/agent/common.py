@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -20,6 +21,14 @@ T = TypeVar("T")
 RESULT_MARK = "gpufleet-result:"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PROGRESS_SECONDS = 20
+# Popen has no `user` in Python 3.8, and its preexec_fn is not safe beside threads.
+_BECOME = """\
+import os, pwd, sys
+entry = pwd.getpwnam(sys.argv[1])
+if entry.pw_uid:
+    os.initgroups(entry.pw_name, entry.pw_gid), os.setgid(entry.pw_gid), os.setuid(entry.pw_uid)
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
 
 
 class Failure(Exception):
@@ -55,9 +64,12 @@ def run(
     fix: str = "",
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    user: str | None = None,
 ) -> str:
     """Run a program and return its output. With `doing`, report progress. Its children never outlive a failure."""
     what = doing or " ".join(map(str, argv[:3]))
+    if user and os.geteuid() == 0:
+        argv = [sys.executable, "-ISc", _BECOME, user, *argv]
     if doing:
         say(doing)
     started = time.monotonic()
@@ -97,11 +109,13 @@ def run_script(python: str | Path, script: str, arguments: Json, timeout: float,
     """Call `main(**arguments)` of a module of scripts/ in another interpreter, and return its result."""
     name = f"{__name__.rpartition('.')[0]}.scripts.{script}"
     source = importlib.util.find_spec(name).loader.get_source(name)  # type: ignore[union-attr]
-    call = f"\nimport json, sys\nprint('\\n{RESULT_MARK}' + json.dumps(main(**json.loads(sys.argv[1]))))"
+    # A normal exit would wait for a thread that is stuck on a card or a peer.
+    result_line = f"'\\n{RESULT_MARK}' + json.dumps(main(**json.loads(sys.argv[1])))"
+    call = f"\nimport json, os, sys\nprint({result_line}, flush=True)\nos._exit(0)"
     try:
         output = run([python, "-c", source + call, json.dumps(arguments)], timeout, **options)
     except Failure as failure:
-        raise Failure(failure.message.replace(source + call, script), failure.fix) from None
+        raise Failure(failure.message.replace(f"-c {source}{call}", f"({script})"), failure.fix) from None
     if RESULT_MARK not in output:
         raise Failure(f"{python} is not a working Python 3.8 or newer")
     result: Json = json.loads(output.rpartition(RESULT_MARK)[2].splitlines()[0])

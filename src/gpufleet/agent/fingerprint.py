@@ -19,6 +19,7 @@ from .layout import site_packages
 RECORD = "stack.json"
 # In place of a package's name, for files that belong to none.
 LOOSE = ""
+PRELOAD = "0-gpufleet.pth"
 TOOLS = ("bin/python", "bin/uv", "bin/g++", "cuda/bin/nvcc", "lib/jvm/bin/java")
 
 
@@ -64,11 +65,17 @@ def take(folder: Path, python: str) -> Json:
         }
         for name, version, listing, files in installed
     }
-    return {"taken": time.time(), "packages": packages, "entries": sorted(os.listdir(site)), "tools": _sizes(folder)}
+    return {
+        "taken": time.time(),
+        "packages": packages,
+        "entries": sorted(os.listdir(site)),
+        "tools": _sizes(folder, site),
+    }
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {tool: (folder / tool).stat().st_size for tool in TOOLS if (folder / tool).exists()}
+def _sizes(folder: Path, site: Path) -> dict[str, int]:
+    tools = [*TOOLS, str((site / PRELOAD).relative_to(folder))]
+    return {tool: (folder / tool).stat().st_size for tool in tools if (folder / tool).exists()}
 
 
 def loose(site: Path, record: Json) -> list[Path]:
@@ -79,7 +86,7 @@ def loose(site: Path, record: Json) -> list[Path]:
 def compare(folder: Path, record: Json, deep: bool) -> Json:
     """What differs from `record`. A change whose package is None is to the tools beneath the packages."""
     site = site_packages(folder, record["python"])
-    sizes = _sizes(folder)
+    sizes = _sizes(folder, site)
     changes: list[tuple[str | None, str]] = [
         (None, f"{tool} is missing or changed") for tool, size in record["tools"].items() if sizes.get(tool) != size
     ]
@@ -105,7 +112,7 @@ def compare(folder: Path, record: Json, deep: bool) -> Json:
     return {"changes": [{"package": package, "message": message} for package, message in changes]}
 
 
-def _constants(path: Path) -> Json:
+def constants(path: Path) -> Json:
     """The literal assignments of a Python file, read without running it."""
     found = {}
     for name, text in re.findall(r"^(\w+)(?::[^=\n]+)?\s*=\s*(.+)$", read_text(path) or "", re.MULTILINE):
@@ -125,7 +132,7 @@ def extensions(folders: list[Path]) -> Json | None:
     torch_file, deepspeed_file = first("torch/version.py"), first("deepspeed/git_version_info_installed.py")
     if torch_file is None or deepspeed_file is None:
         return None
-    torch, deepspeed = _constants(torch_file), _constants(deepspeed_file)
+    torch, deepspeed = constants(torch_file), constants(deepspeed_file)
     built_for = deepspeed.get("torch_info", {})
     return {
         "ops": sorted(name for name, built in deepspeed.get("installed_ops", {}).items() if built),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from urllib.parse import quote
 
+from .common import SYSTEM_PATH
+
 # Set to the service's working directory. Children inherit it, so it tells whose a process is.
 SERVICE_VARIABLE = "GPUFLEET_SERVICE"
 
@@ -65,3 +67,18 @@ def site_packages(stack: Path, python: str) -> Path:
 def stored(store: Path, sha256: str, name: str) -> Path:
     """A file's place in a host's cache or in a bundle."""
     return store / sha256 / name
+
+
+def stack_environment(folder: Path, accelerator: str, home: Path) -> dict[str, str]:
+    """What any program of the stack runs with. Nothing of the host's own Python, CUDA or Java shows through."""
+    return {
+        "PATH": f"{folder}/bin:{folder}/cuda/bin:{SYSTEM_PATH}",
+        "HOME": str(home),
+        "LANG": "C.UTF-8",
+        "CUDA_HOME": f"{folder}/cuda",
+        "JAVA_HOME": f"{folder}/lib/jvm",
+        "DS_ACCELERATOR": accelerator,
+        "TORCH_EXTENSIONS_DIR": f"{home}/torch_extensions/{folder.name}",
+        "PYTHONNOUSERSITE": "1",
+        "PYTHONUNBUFFERED": "1",
+    }

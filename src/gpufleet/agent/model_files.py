@@ -6,6 +6,7 @@ import json
 import zipfile
 from pathlib import Path
 
+from . import model_size
 from .common import Json
 from .disk import read_record, sha256_file
 from .layout import Layout
@@ -38,7 +39,7 @@ def _weights_fault(path: Path) -> str | None:
             return "is cut short" if not start or (start[:2] == b"PK" and not zipfile.is_zipfile(path)) else None
         length = int.from_bytes(start, "little")
         try:
-            header = json.loads(file.read(min(length, 100 << 20)))
+            header = json.loads(file.read(min(length, model_size.HEADER_LIMIT)))
             ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
             size = 8 + length + max(ends, default=0)
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -91,7 +92,8 @@ def inspect_model(layout: Layout, model: str, revision: str, deep: bool) -> Json
         if fault:
             return {"fault": fault, "replace": True}
         files = [folder, *(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))]
-        return {"fault": _folder_fault(folder) or _denied(layout.user, files), "replace": False}
+        size = model_size.of_files({path.name: path for path in files[1:]})
+        return {"fault": _folder_fault(folder) or _denied(layout.user, files), "replace": False, "size": size}
     except PermissionError as error:
         return {"fault": f"the login user may not read {error.filename}", "replace": False}
 

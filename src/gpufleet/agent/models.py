@@ -13,12 +13,11 @@ from typing import Iterator, Mapping
 
 from .common import PROGRESS_SECONDS, SYSTEM_PATH, Failure, Json, mask_credentials, run, run_script, say
 from .disk import delete, link_or_copy, sha256_file, write_record, write_text
-from .layout import Layout
+from .layout import Layout, stack_environment
 from .model_files import MANIFEST, archive_fault, damage
 from .prefix import changing
 from .services import outdate
 from .sources import Sources
-from .stack import environment
 from .store import path_in
 
 DOWNLOAD_SECONDS = 12 * 3600
@@ -138,7 +137,7 @@ def _build_archive(layout: Layout, stack: Path, archive: Json, draft: Path) -> N
         # Weights hardly compress, and TorchServe unpacks them at every start.
         [stack / "bin/torch-model-archiver", *options, "--archive-format=zip-store"],
         3600,
-        env={**environment(stack, "cpu", layout.scratch), "TMPDIR": str(temporary)},
+        env={**stack_environment(stack, "cpu", layout.scratch), "TMPDIR": str(temporary)},
         cwd=named,
         doing=f"building the archive of {archive['name']}",
     )

@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
-from . import fingerprint, gpus, model_files, processes, services, systemd
+from . import build_locks, fingerprint, gpus, interfaces, model_files, processes, runtime, services, systemd, toolkits
 from .common import Json, at_once, run_script
 from .disk import digest_of, read_record, read_text
-from .layout import Layout, site_packages
+from .layout import Layout, site_packages, stack_environment
 from .prefix import account
 
 # What -march=native depends on. The other flags come and go with kernel and microcode updates.
@@ -46,14 +46,18 @@ def _disk(path: Path) -> Json:
     return {"path": str(path), "free": shutil.disk_usage(existing).free, "device": existing.stat().st_dev}
 
 
-def _stack(layout: Layout, deep: bool) -> Json | None:
+def _stack(layout: Layout, deep: bool, validating: bool) -> Json | None:
     folder = (layout.current / "stack").resolve()
     record = read_record(folder / fingerprint.RECORD)
     if record is None:
         return None
     found = {key: record[key] for key in ("id", "name", "lock_digest", "build")}
     found.update(fingerprint.compare(folder, record, deep), count=len(record["packages"]))
-    found["extensions"] = fingerprint.extensions([site_packages(folder, record["python"])])
+    site = [site_packages(folder, record["python"])]
+    found["extensions"] = fingerprint.extensions(site)
+    if validating:
+        env = stack_environment(folder, record["build"]["accelerator"], Path("/"))
+        found.update(runtime.examine(site, env, folder / f"include/python{record['python']}", folder / "lib"))
     if deep:
         from .stack import prove
 
@@ -62,12 +66,14 @@ def _stack(layout: Layout, deep: bool) -> Json | None:
     return found
 
 
-def _environment(python: str, deep: bool) -> Json:
+def _environment(python: str, cuda_home: str | None, deep: bool) -> Json:
     if shutil.which(python) is None:
         return {"missing": True}
-    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    env = runtime.activated(python, cuda_home)
     found = run_script(python, "metadata", {}, 60, env=env)
-    found["extensions"] = fingerprint.extensions([Path(entry) for entry in found.pop("path")])
+    folders = [Path(entry) for entry in found.pop("path")]
+    found["extensions"] = fingerprint.extensions(folders)
+    found.update(runtime.examine(folders, env, Path(found.pop("include")), Path(found.pop("lib"))))
     if deep:
         names = {package["name"].lower() for package in found["packages"]}
         imports = sorted(names & {"torch", "transformers", "deepspeed"})
@@ -77,7 +83,14 @@ def _environment(python: str, deep: bool) -> Json:
 
 
 def snapshot(
-    settings: Json, addresses: list[str], models: Json, archives: list[str], secrets: Json, deep: bool, timeout: float
+    settings: Json,
+    addresses: list[str],
+    models: Json,
+    archives: list[str],
+    secrets: Json,
+    deep: bool,
+    timeout: float,
+    validating: bool = False,
 ) -> Json:
     """Each part has its own thread, so a hung driver or a dead mount costs that part alone."""
     root = os.geteuid() == 0
@@ -92,6 +105,7 @@ def snapshot(
     parts: dict[str, Callable[[], Any]] = {
         "driver": gpus.read,
         "listeners": processes.listeners,
+        "interfaces": interfaces.by_address,
         "addresses": lambda: {name: processes.bindable(name) for name in addresses},
         "disks": lambda: [
             _disk(path) for path in ([layout.prefix, layout.models] if settings["managed"] else [Path("/")])
@@ -105,13 +119,17 @@ def snapshot(
         parts.update(
             installed=lambda: read_record(layout.marker) is not None,
             release=lambda: read_record(layout.current / "release.json"),
-            stack=lambda: _stack(layout, deep),
+            stack=lambda: _stack(layout, deep, validating),
+            toolkits=lambda: toolkits.on_host(settings.get("cuda_home")),
+            wheels=lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],
             built_stacks=lambda: [path.parent.name for path in layout.stacks.glob(f"*/{fingerprint.RECORD}")],
             cached=lambda: [path.parent.name for path in layout.files.glob("*/[!.]*")],
             services=lambda: services.observe(layout, secrets),
         )
     elif settings["python"]:
-        parts["environment"] = lambda: _environment(settings["python"], deep)
+        parts["environment"] = lambda: _environment(settings["python"], settings.get("cuda_home"), deep)
+    if validating:
+        parts["build_locks"] = lambda: build_locks.find(layout)
     found, errors = at_once(parts, timeout)
     entry = account(user)
     return {

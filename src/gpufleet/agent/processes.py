@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import pwd
+import re
 import socket
 import struct
 from contextlib import suppress
@@ -44,16 +46,41 @@ def uptime_of(pid: int) -> float | None:
     return max(0, now - int(fields[19]) / os.sysconf("SC_CLK_TCK")) if fields else None
 
 
-def inherited(variable: str) -> str | None:
-    """A variable of this process or of its nearest ancestor that has it, since sudo drops most."""
-    pid = os.getpid()
-    while pid > 1:
-        value = (environment_of(pid) or {}).get(variable)
-        if value:
-            return value
-        fields = _stat(pid)
-        pid = int(fields[1]) if fields else 0
-    return None
+def lineage(pid: int) -> list[int]:
+    """The process and its ancestors. Empty if it is gone, or is in another pid namespace."""
+    fields = _stat(pid) if pid > 0 else []
+    return [pid, *lineage(int(fields[1]))] if fields else []
+
+
+def inherited(variable: str, pid: int | None = None) -> str | None:
+    """A variable of a process or of its nearest ancestor that has it, since sudo drops most."""
+    values = ((environment_of(one) or {}).get(variable) for one in lineage(pid or os.getpid()) if one > 1)
+    return next(filter(None, values), None)
+
+
+def login_environment() -> dict[str, str]:
+    """What PAM gives a login, and sudo drops."""
+    try:
+        text = read_text(Path("/etc/environment")) or ""
+    except OSError:
+        return {}
+    return dict(re.findall(r"""^(?:export +)?(\w+)=["']?(.*?)["']?$""", text, re.MULTILINE))
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def identify(pid: int) -> Json:
+    """Without its arguments, which may hold secrets."""
+    try:
+        name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+        return {"pid": pid, "name": name, "user": user_name(os.stat(f"/proc/{pid}").st_uid)}
+    except OSError:
+        return {"pid": pid}
 
 
 def _address(text: str) -> str:

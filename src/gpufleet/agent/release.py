@@ -18,6 +18,8 @@ def _write(layout: Layout, release: Json) -> None:
             path = folder / "services" / service["name"] / name
             if read_text(path) != text:
                 write_text(path, text)
+    for name, text in release.get("programs", {}).items():
+        write_text(folder / name, text, 0o755)
     write_record(folder / "release.json", release)
     swap_link(folder / "stack", f"../../stacks/{release['stack']}")
 

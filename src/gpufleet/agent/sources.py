@@ -15,6 +15,7 @@ from typing import Any, Mapping
 from urllib.parse import unquote, urlsplit
 
 from .disk import read_text
+from .processes import login_environment
 
 _SETTING = re.compile(r"(?i)(pip|uv|hf|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc")
 STALL_SECONDS = 120
@@ -57,9 +58,7 @@ class Sources:
     """`index` and `channel` are the public defaults; `env` wins over this machine's own settings."""
 
     def __init__(self, index: str, channel: str, env: Mapping[str, str]) -> None:
-        # sudo drops the environment that PAM gave the login, so read its file too.
-        system = re.findall(r"""^(?:export +)?(\w+)=["']?(.*?)["']?$""", _text("/etc/environment"), re.MULTILINE)
-        self.env = {**download_settings(dict(system)), **download_settings(os.environ), **env}
+        self.env = {**download_settings(login_environment()), **download_settings(os.environ), **env}
         pip = _pip_options(self.env)
         uv = _settings_in(r"""^\s*(?:index-)?url\s*=\s*["'](.+?)["']""", "~/.config/uv/uv.toml", "/etc/uv/uv.toml")
         named = [self.env.get(name) for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")]

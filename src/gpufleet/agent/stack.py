@@ -3,50 +3,40 @@
 from __future__ import annotations
 
 import os
-import shlex
 import tarfile
 from pathlib import Path
 
-from . import fingerprint, services
-from .common import SYSTEM_PATH, Failure, Json, run, run_script, say
-from .disk import delete, digest_of, read_record, swap_link, write_record, write_text
-from .layout import Layout, site_packages
+from . import cuda_home, fingerprint, services, wheels
+from .common import Failure, Json, run, run_script, say
+from .disk import delete, read_record, swap_link, write_record, write_text
+from .layout import Layout, site_packages, stack_environment
 from .prefix import changing
 from .sources import Sources
 from .store import download, path_in
 
 COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
-
-
-def environment(folder: Path, accelerator: str, home: Path) -> dict[str, str]:
-    """What any program of the stack runs with. Nothing of the host's own Python, CUDA or Java shows through."""
-    return {
-        "PATH": f"{folder}/bin:{folder}/cuda/bin:{SYSTEM_PATH}",
-        "HOME": str(home),
-        "LANG": "C.UTF-8",
-        "CUDA_HOME": f"{folder}/cuda",
-        "JAVA_HOME": f"{folder}/lib/jvm",
-        "DS_ACCELERATOR": accelerator,
-        "TORCH_EXTENSIONS_DIR": f"{home}/torch_extensions/{folder.name}",
-        "PYTHONNOUSERSITE": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
+OWN_LIBSTDCXX = """\
+# Some wheels would load the host's libstdc++ first, which may be too old for what the stack's compiler builds.
+import ctypes, sys; ctypes.CDLL(sys.prefix + "/lib/libstdc++.so.6")
+"""
 
 
 def prove(folder: Path, build: Json, imports: list[str], home: Path, doing: str = "") -> Json:
     """Import the stack's packages and load its ops. The result has the error of each that failed."""
-    env = environment(folder, build["accelerator"], home)
+    env = stack_environment(folder, build["accelerator"], home)
     env.update(TMPDIR=str(home), LOGDIR="", HF_HUB_OFFLINE="1", GRADIO_ANALYTICS_ENABLED="False")
     arguments = {"imports": imports, "ops": build["ops"]}
     return run_script(folder / "bin/python", "prove", arguments, 300, env=env, cwd=home, doing=doing)
 
 
-def install(layout: Layout, stack: Json, sources: Json | None) -> None:
-    """Make the stack whole. Without `sources`, its files are in the cache already."""
-    lock = stack["lock"]
+def fetch(layout: Layout, lock: Json, sources: Json) -> None:
     with changing(layout):
-        if sources:
-            download(layout.files, [lock["installer"], *lock["conda"], *lock["pypi"]], Sources(**sources))
+        download(layout.files, [lock["installer"], *lock["conda"], *lock["pypi"]], Sources(**sources))
+
+
+def install(layout: Layout, stack: Json) -> None:
+    """Make the stack whole, from the files in the cache."""
+    with changing(layout):
         builder = _Builder(layout, stack)
         record = read_record(builder.folder / fingerprint.RECORD)
         found = fingerprint.compare(builder.folder, record, deep=False) if record else None
@@ -70,7 +60,7 @@ class _Builder:
         self.build: Json = stack["build"]
         self.folder: Path = layout.stacks / stack["id"]
         self.env = {
-            **environment(self.folder, self.build["accelerator"], layout.scratch),
+            **stack_environment(self.folder, self.build["accelerator"], layout.scratch),
             "TMPDIR": str(layout.scratch),
             # uv links files from its cache. A lasting cache would share, and later spread, an edit to one of them.
             "UV_CACHE_DIR": str(layout.scratch / "uv"),
@@ -120,36 +110,23 @@ class _Builder:
         )
         for name, program in COMPILERS.items():
             swap_link(self.folder / "bin" / name, f"x86_64-conda-linux-gnu-{program}")
+        write_text(site_packages(self.folder, self.lock["python"]) / fingerprint.PRELOAD, OWN_LIBSTDCXX)
 
     def _install_packages(self, packages: list[Json]) -> None:
-        wheels = [path_in(self.layout.files, package) for package in packages if package["file"].endswith(".whl")]
-        self._install_wheels(wheels, f"installing {len(wheels)} Python packages")
-        self._link_cuda_home()
+        files = [path_in(self.layout.files, package) for package in packages if package["file"].endswith(".whl")]
+        self._install_wheels(files, f"installing {len(files)} Python packages")
+        cuda_home.link(self.folder, self.lock, self.build.get("toolkit"))
         self._install_wheels([self._wheel_of(package) for package in packages if not package["file"].endswith(".whl")])
 
-    def _install_wheels(self, wheels: list[Path], doing: str = "") -> None:
-        if wheels:
+    def _install_wheels(self, files: list[Path], doing: str = "") -> None:
+        if files:
             command = ["pip", "install", "--no-deps", "--no-index", "--reinstall"]
-            run([self.folder / "bin/uv", *command, *wheels], 3600, env=self.env, doing=doing)
-
-    def _link_cuda_home(self) -> None:
-        """NVIDIA's wheels lack the lib64 folder and the unversioned library names that builds look for."""
-        toolkit = site_packages(self.folder, self.lock["python"]) / self.lock["toolkit"]
-        home = self.folder / "cuda"
-        delete(home)
-        (home / "lib64").mkdir(parents=True)
-        (home / "include").symlink_to(toolkit / "include")
-        for library in sorted((toolkit / "lib").glob("lib*")):
-            for name in {library.name, "".join(library.name.partition(".so")[:2])}:
-                swap_link(home / "lib64" / name, library)
-        # Wrappers, since nvcc looks for its profile beside the path that it was called by.
-        for name in ("nvcc", "cuobjdump"):
-            write_text(home / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(str(toolkit / "bin" / name))} "$@"\n', 0o755)
+            run([self.folder / "bin/uv", *command, *files], 3600, env=self.env, doing=doing)
 
     def _wheel_of(self, package: Json) -> Path:
         """Build a source package once for this lock, and DeepSpeed once for each set of ops and hardware too."""
         build = self.build if package["name"] == "deepspeed" else {}
-        cached: Path = self.layout.wheels / f"{package['name']}-{digest_of([self.stack['lock_digest'], build])}"
+        cached: Path = self.layout.wheels / wheels.key(package["name"], self.stack["lock_digest"], build)
         if not cached.exists():
             output = self.layout.scratch / cached.name
             what = " with ".join(filter(None, [package["name"], ", ".join(build.get("ops", []))]))
@@ -170,6 +147,9 @@ def _op_variables(build: Json) -> dict[str, str]:
     variables = {f"DS_BUILD_{op.upper()}": "1" for op in build["ops"]}
     # -g0: debug symbols make the build slower and the wheel many times larger.
     variables.update(CC="gcc", CXX="g++", CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")
+    if {"ragged_device_ops", "cutlass_ops"} & set(build["ops"]):
+        # They link deepspeed-kernels' libraries, and DeepSpeed records where those are only in a JIT build.
+        variables["LDFLAGS"] = "-Wl,-rpath,$ORIGIN/../../../../../dskernels"
     if build["architectures"]:
         variables["TORCH_CUDA_ARCH_LIST"] = ";".join(build["architectures"])
     return variables

@@ -157,6 +157,13 @@ class Remote:
             else:
                 self.host.put_file(str(source), str(target))
 
+    def download(self, source: Path, target: Path, size: int) -> None:
+        with self._within(120 + size / SLOWEST_UPLOAD):
+            if self.local:
+                shutil.copyfile(source, target)
+            else:
+                self.host.get_file(str(source), str(target))
+
 
 def on_each(names: Iterable[str], work: Callable[[str], T]) -> tuple[dict[str, T], dict[str, Failure]]:
     """Work on all hosts at once. Return the results, and the failures of the others."""

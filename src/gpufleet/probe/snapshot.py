@@ -6,24 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
-from gpufleet.fleet.settings import is_wildcard
-
-
-class Card(BaseModel):
-    index: int
-    error: str | None = None
-    uuid: str = ""
-    name: str = ""
-    capability: tuple[int, int] = (0, 0)
-    total_mib: int = 0
-    used_mib: int = 0
-    mig: bool = False
-
-
-class Driver(BaseModel):
-    error: str | None = None
-    version: str = "0"
-    cards: list[Card] = []
+from gpufleet.fleet.settings import ModelRef, is_wildcard
+from gpufleet.probe.hardware import Driver
+from gpufleet.probe.tooling import BuildLocks, DeepSpeed, HostToolkit, Toolkit, Torch
 
 
 class Listener(BaseModel):
@@ -59,10 +44,28 @@ class Disk(BaseModel):
     device: int
 
 
+class ModelSize(BaseModel):
+    """What its config and its weights' headers tell. 0 stands for what they do not."""
+
+    error: str | None = None
+    family: str | None = None
+    stored: int = 0
+    """Bytes of weights."""
+    parameters: int = 0
+    """Those that are cast to the dtype that the model is loaded in."""
+    packed: int = 0
+    """Bytes of quantized weights, which load as they are."""
+    heads: int = 0
+    cached_values: int = 0
+    """Numbers in the KV cache, for one token."""
+    context: int = 0
+
+
 class ModelState(BaseModel):
     fault: str | None
     replace: bool
     """Whether a deploy mends the fault."""
+    size: ModelSize | None = None
 
 
 class Extensions(BaseModel):
@@ -93,17 +96,30 @@ class Build(BaseModel):
     ops: list[str]
     architectures: list[str]
     cpu_type: str | None
+    toolkit: HostToolkit | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Its digest names folders on hosts, so a field that does not apply is left out."""
+        return self.model_dump(exclude=set() if self.toolkit else {"toolkit"})
 
 
-class InstalledStack(BaseModel):
+class Runtime(BaseModel):
+    """What a stack and an unmanaged environment have in common."""
+
+    extensions: Extensions | None = None
+    proof: Proof | None = None
+    torch: Torch | None = None
+    deepspeed: DeepSpeed | None = None
+    toolkit: Toolkit | None = None
+
+
+class InstalledStack(Runtime):
     id: str
     name: str
     lock_digest: str
     build: Build
     count: int
     changes: list[Change]
-    extensions: Extensions | None
-    proof: Proof | None = None
 
 
 class Distribution(BaseModel):
@@ -112,14 +128,12 @@ class Distribution(BaseModel):
     requires: list[str]
 
 
-class Environment(BaseModel):
+class Environment(Runtime):
     """The one that `python` names on an unmanaged host."""
 
     missing: bool = False
     python: str = ""
     packages: list[Distribution] = []
-    extensions: Extensions | None = None
-    proof: Proof | None = None
 
 
 class SeenService(BaseModel):
@@ -140,9 +154,16 @@ class SeenService(BaseModel):
     stale_secrets: list[str]
 
 
+class MemoryLimit(BaseModel):
+    basis: str
+    """A digest of the model, the cards and the settings that it was worked out for."""
+    mib: int | None
+
+
 class ReleasedService(BaseModel):
     name: str
     gpus: list[str]
+    memory_limit: MemoryLimit | None = None
     allotted_ports: dict[str, tuple[int, int]]
     """For each port that gpufleet chose, the one that was wanted and the one that was given."""
 
@@ -180,6 +201,18 @@ class Snapshot(BaseModel):
     cached: list[str] = []
     services: dict[str, SeenService] = {}
     environment: Environment | None = None
+    interfaces: dict[str, str] = {}
+    toolkits: list[HostToolkit] = []
+    wheels: list[str] = []
+    build_locks: BuildLocks = BuildLocks()
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.stack or self.environment or Runtime()
+
+    def size_of(self, model: ModelRef) -> ModelSize:
+        state = self.models.get(model.label)
+        return (state and state.size) or ModelSize(error=(state and state.fault) or "its files were not examined")
 
     @cached_property
     def layout(self) -> Layout:

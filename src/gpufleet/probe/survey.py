@@ -1,6 +1,6 @@
 """One probe a host, all at once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from gpufleet.agent.common import Failure
@@ -27,7 +27,7 @@ def probe_arguments(fleet: Fleet, host: FleetHost) -> dict[str, Any]:
     specs = list(host.services.values())
     managed = host.settings.managed
     addresses = [host.settings.address, *(spec.listen_address() for spec in specs)]
-    settings = host.settings.model_dump(include={"prefix", "user", "models_dir", "managed", "python"})
+    settings = host.settings.model_dump(include={"prefix", "user", "models_dir", "managed", "python", "cuda_home"})
     return {
         "settings": settings | {"local": host.local},
         "addresses": sorted(set(filter(None, addresses))),
@@ -45,6 +45,7 @@ def survey(
     names: Iterable[str],
     timeout: float = PROBE_SECONDS,
     deep: Iterable[str] = (),
+    validated: Collection[str] = (),
 ) -> tuple[dict[str, Snapshot], dict[str, Failure]]:
     """Hosts in maintenance are left alone."""
     # Before any deadline runs: this reads the workspace's archives.
@@ -57,7 +58,7 @@ def survey(
         if name in thorough:
             remotes[name].ask("processes.pids", timeout)  # a frozen host must not get the long deadline
             deadline = max(timeout, DEEP_SECONDS)
-        options = {"deep": name in thorough, "timeout": deadline * PARTS_SHARE}
+        options = {"deep": name in thorough, "validating": name in validated, "timeout": deadline * PARTS_SHARE}
         return Snapshot.model_validate(remotes[name].ask("probe.snapshot", deadline, **requests[name], **options))
 
     return on_each(requests, probe)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
+import sysconfig
 from importlib.metadata import distributions
 
 
@@ -13,4 +14,10 @@ def main() -> dict[str, object]:
         for found in distributions()
         if "Name" in found.metadata and "Version" in found.metadata
     ]
-    return {"python": platform.python_version(), "path": [entry for entry in sys.path if entry], "packages": packages}
+    return {
+        "python": platform.python_version(),
+        "path": [entry for entry in sys.path if entry],
+        "include": sysconfig.get_path("include"),
+        "lib": f"{sys.base_prefix}/lib",
+        "packages": packages,
+    }

@@ -1,0 +1,89 @@
+"""The Python environment under examination: the current stack, or the one that `python` names."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator, Mapping
+
+from . import gpu_code, toolkits
+from .common import Failure, Json, run_script
+from .disk import read_text
+from .fingerprint import constants
+from .layout import stack_environment
+from .prefix import account, owner
+from .processes import login_environment
+
+
+def activated(python: str, cuda_home: str | None) -> dict[str, str]:
+    """An unmanaged environment, as its user would have it after activating it."""
+    path = f"{Path(shutil.which(python) or python).parent}:{os.environ['PATH']}"
+    return {
+        **login_environment(),
+        **os.environ,
+        "PATH": path,
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **({"CUDA_HOME": cuda_home} if cuda_home else {}),
+    }
+
+
+def _package(folders: list[Path], name: str) -> Path | None:
+    return next((folder / name for folder in folders if os.path.isdir(folder / name)), None)
+
+
+def _torch(package: Path) -> Json:
+    found = constants(package / "version.py")
+    return {"version": found.get("__version__", "0"), "cuda": found.get("cuda"), "code": gpu_code.in_torch(package)}
+
+
+def _deepspeed(package: Path) -> Json:
+    ops = {path.name.partition(".")[0]: gpu_code.in_library(path) for path in package.rglob("*.so")}
+    builder = read_text(package / "ops/op_builder/builder.py") or ""
+    table = re.search(r"^cuda_minor_mismatch_ok = \{(.*?)\}", builder, re.MULTILINE | re.DOTALL)
+    return {
+        # The files are named fused_adam_op, ragged_ops and kernelsinference_core_ops.
+        "op_code": {re.sub("^kernels|_op$", "", name): code for name, code in ops.items() if code},
+        "interchangeable_cuda": re.findall(r"\d+\.\d+", table[1]) if table else None,
+    }
+
+
+def examine(folders: list[Path], env: Mapping[str, str], python_include: Path, python_lib: Path) -> Json:
+    torch, deepspeed = _package(folders, "torch"), _package(folders, "deepspeed")
+    return {
+        "torch": _torch(torch) if torch else None,
+        "deepspeed": _deepspeed(deepspeed) if deepspeed else None,
+        "toolkit": toolkits.examine(env, python_include, python_lib),
+    }
+
+
+@contextmanager
+def _scratch(user: str, fallback: str) -> Iterator[Path]:
+    """Hardened hosts mount /tmp noexec, and nothing built there would load."""
+    places = [tempfile.gettempdir(), "/var/tmp", fallback]
+    usable = [one for one in places if os.access(one, os.W_OK) and not os.statvfs(one).f_flag & os.ST_NOEXEC]
+    with tempfile.TemporaryDirectory(prefix="gpufleet-", dir=next(iter(usable), None)) as folder:
+        ids = owner(user)
+        if ids:
+            os.chown(folder, *ids)
+        yield Path(folder)
+
+
+def run_as_service(runtime: Json, script: str, arguments: Json, timeout: float, env: Mapping[str, str]) -> Json:
+    """Run a script as the services' user, in a folder and with an extension cache that are deleted afterwards."""
+    user, entry = runtime["user"], account(runtime["user"])
+    if entry is None and os.geteuid() == 0:
+        raise Failure(f"there is no user {user}")
+    home = entry.pw_dir if entry else os.path.expanduser("~")
+    with _scratch(user, runtime["stack"] or home) as folder:
+        if runtime["stack"]:
+            base = stack_environment(Path(runtime["stack"]), runtime["accelerator"], folder)
+        else:
+            base = {**activated(runtime["python"], runtime["cuda_home"]), "HOME": home}
+        caches = dict.fromkeys(("TMPDIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(folder))
+        return run_script(
+            runtime["python"], script, arguments, timeout, env={**base, **caches, **env}, cwd=folder, user=user
+        )

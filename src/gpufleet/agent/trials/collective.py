@@ -1,0 +1,59 @@
+"""This host's part of an all-reduce.
+
+A collective that hangs looks the same on every host. So each also calls the others on a plain TCP port, which tells
+whose link is at fault.
+"""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from ..common import Failure, Json
+from ..runtime import run_as_service
+from .compute import only
+
+CALL_SECONDS = 3
+LINK_SECONDS = 8
+EXIT_SECONDS = 10
+
+
+def _dial(address: str, port: int, reached: set[str]) -> None:
+    deadline = time.monotonic() + LINK_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((address, port), CALL_SECONDS):
+            reached.add(address)
+            return
+        time.sleep(0.5)
+
+
+def all_reduce(
+    runtime: Json, rank: int, addresses: list[str], ports: list[int], uuid: str | None, env: Json, timeout: float
+) -> Json:
+    """`unreached` has the ranks that this host could not call. It is empty if the all-reduce went well."""
+    own, first = addresses[rank], addresses[0]
+    store_port, link_port = ports
+    family = socket.AF_INET6 if ":" in own else socket.AF_INET
+    arguments = {
+        "rank": rank,
+        "size": len(addresses),
+        "url": f"tcp://[{first}]:{store_port}" if ":" in first else f"tcp://{first}:{store_port}",
+        "device": "cuda:0" if uuid else "cpu",
+        "seconds": timeout - EXIT_SECONDS,
+    }
+    reached = {own}
+    # The kernel completes each call from the backlog, so nothing needs to accept.
+    with socket.create_server((own, link_port), family=family, backlog=len(addresses) + 16):
+        others_are_done = time.monotonic() + 2 * LINK_SECONDS
+        for address in set(addresses) - reached:
+            threading.Thread(target=_dial, args=(address, link_port, reached), daemon=True).start()
+        try:
+            result = run_as_service(runtime, "all_reduce", arguments, timeout, {**env, **only([uuid] if uuid else [])})
+        except Failure as failure:
+            result = {"stage": "start", "fault": failure.message}
+        if result["stage"] == "sum":
+            return {**result, "unreached": []}
+        time.sleep(max(0, others_are_done - time.monotonic()))
+    return {**result, "unreached": [rank for rank, address in enumerate(addresses) if address not in reached]}

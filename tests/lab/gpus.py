@@ -1,0 +1,46 @@
+"""The simulated driver, on a lab host. It is below the real pynvml, and runs no CUDA code."""
+
+import shutil
+from pathlib import Path
+
+from tests.support import require, run
+
+DRIVER = Path(__file__).with_name("driver")
+# Driver 515, and eight A100s of which 0-2 are full.
+EIGHT_A100S = (DRIVER / "a100x8.txt").read_text()
+CARDS = {"H100": ("9.0", 81559), "V100": ("7.0", 32768), "RTX 4090": ("8.9", 24564), "A100": ("8.0", 40960)}
+
+
+def uuid(index):
+    return f"GPU-5133a100-0000-4000-8000-{index:012}"
+
+
+def machine(driver, *names):
+    cards = [
+        f"gpu NVIDIA {name}\nuuid {uuid(index)}\ncompute_cap {CARDS[name][0]}\ntotal_mib {CARDS[name][1]}\nused_mib 4\n"
+        for index, name in enumerate(names)
+    ]
+    return f"driver {driver}\ncuda 12080\n{''.join(cards)}"
+
+
+def on_card(text, index, *lines):
+    """A machine's description, with more lines for one card. A later value wins."""
+    blocks = text.split("\ngpu ")
+    blocks[index + 1] += "\n" + "\n".join(lines) + "\n"
+    return "\ngpu ".join(blocks)
+
+
+def build_driver(folder):
+    require(shutil.which("cc"), "a C compiler, to build the simulated driver")
+    run("cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", DRIVER / "nvml.c")
+
+
+def simulate(host, text):
+    if host.run("test -e /usr/lib/libnvidia-ml.so.1", status=None).returncode:
+        build_driver(host.opt)
+        host.sh("mv /opt/libnvidia-ml.so.1 /usr/lib/")
+    host.write("/etc/simnvml.txt", text)
+
+
+def unplug(host):
+    host.sh("rm -f /usr/lib/libnvidia-ml.so.1")
