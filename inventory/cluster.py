@@ -45,6 +45,7 @@ It is commented out so that nothing connects to these made-up names.
 #                 "fastchat_workers": [{"name": "vicuna", "model": "lmsys/vicuna-7b-v1.5", "gpu_count": 2}],
 #             },
 #         ),
+#         ("gpu-03", {"mii": [{"name": "chat", "model": "Intel/neural-chat-7b-v3-1", "gpu_count": 2}]}),
 #         # Deploys leave this one alone. validate examines it, and the environment that python names.
 #         ("old-07", {"managed": False, "python": "/opt/conda/envs/llm/bin/python"}),
 #     ],

@@ -4,7 +4,9 @@ from gpufleet.agent.common import Failure
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
-from gpufleet.probe.snapshot import Card, Driver, Snapshot
+from gpufleet.probe.hardware import Card, Driver, GpuProcess
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.validation.deep import deep_rounds
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.registry import known_ids, load_checks, select_checks
 from gpufleet.validation.run import plan_trials
@@ -20,6 +22,23 @@ EXTENSIONS = {
     "torch": "2.14.1+cu130",
     "torch_cuda": "13.0",
 }
+GCC = {"name": "c++", "gcc": 11, "glibcxx": 29}
+
+
+def tooling(torch="2.14.1", cuda="13.0", architectures=((8, 0),), **toolkit):
+    tools = {
+        "home": "/cuda",
+        "version": cuda,
+        "compiler": GCC,
+        "nvcc_compiler": GCC,
+        "ninja": True,
+        "python_headers": True,
+    }
+    return {
+        "torch": {"version": torch, "cuda": cuda, "code": {"binary": architectures}},
+        "deepspeed": {},
+        "toolkit": tools | toolkit,
+    }
 
 
 def fleet_of(hosts, workspace=ROOT):
@@ -30,6 +49,26 @@ def driver(used=(0,), version="580.95.05", **card):
     defaults = {"name": "A100", "capability": (8, 0), "total_mib": 40960} | card
     cards = [Card(index=index, uuid=f"GPU-{index:036}", used_mib=mib, **defaults) for index, mib in enumerate(used)]
     return Driver(version=version, cards=cards)
+
+
+def sized(parameters=6_738_415_616, **changes):
+    """The state of a model that is on the host: by default Llama 2 7B."""
+    size = {"family": "llama", "parameters": parameters, "stored": 2 * parameters, "heads": 32, "context": 4096}
+    size |= {"cached_values": 2 * 32 * 4096} | changes
+    return {"org/model@main": {"fault": None, "replace": False, "size": size}}
+
+
+def plan_of(data, workspace=ROOT, **snapshot):
+    return make_plan(fleet_of({"h": data}, workspace), {"h": bare(**snapshot)})["h"]
+
+
+def workers(*changes):
+    entries = [WORKER | {"name": f"w{index}"} | change for index, change in enumerate(changes)]
+    return {"fastchat_controller": {}, "fastchat_workers": entries}
+
+
+def flag(service, name):
+    return service.process.command[service.process.command.index(name) + 1]
 
 
 def bare(number=1, **changes):
@@ -71,18 +110,32 @@ def after_deploy(plan):
     keys = [ref.label for one in plan.services for ref in one.spec.model_refs()]
     keys += [archive.file for one in plan.services for archive in one.spec.archives(one.workspace)]
     stack = plan.stack.to_json() | {"name": plan.stack.lock.name, "count": 135, "changes": [], "extensions": EXTENSIONS}
-    found = {"services": services, "listeners": listeners, "release": plan.release, "stack": stack}
-    found |= {"built_stacks": [plan.stack.id], "models": {key: {"fault": None, "replace": False} for key in keys}}
+    lock = plan.stack.lock
+    stack |= tooling(lock.version_of("torch"), lock.cuda, lock.architectures)
+    driver = plan.snapshot.driver.model_copy(deep=True)
+    for number, one in enumerate(plan.services):
+        for card in (card for card in driver.cards if card.uuid in [own.uuid for own in one.cards]):
+            card.processes.append(
+                GpuProcess(pid=100 + number, mib=15000, lineage=[100 + number], service=str(one.work))
+            )
+            card.used_mib += 15000
+    models = {key: {"fault": None, "replace": False} for key in keys} | plan.snapshot.models
+    found = {"driver": driver, "services": services, "listeners": listeners, "release": plan.release, "stack": stack}
+    found |= {"built_stacks": [plan.stack.id], "models": models}
     return Snapshot.model_validate(plan.snapshot.model_dump() | found)
 
 
 def _good_result(service, trial):
-    workers = {peer.url: ["w", "model"] for peer in service.callees if peer.listener}
+    workers = {peer.url: ["w", "model"] for peer in getattr(service, "callees", []) if peer.listener}
     model = {"registered": True, "wanted": 1, "workers": ["READY"], "prediction": {"error": None}}
     return {"error": None} | {
         "fastchat.registry": {"workers": workers, "models": ["model", "w"]},
         "fastchat.worker": {"models": ["w", "model"]},
         "fastchat.generate": {"text": " 17, 18, 19,"},
+        "mii.generate": {"text": " 17, 18, 19,"},
+        "compute.cards": {"faults": []},
+        "compute.extension": {"step": None, "ran": True, "gap": 1e-6},
+        "collective.all_reduce": {"stage": "sum", "fault": None, "unreached": []},
         "web.answers": {"status": 401},
         "torchserve.java": {"major": 17},
         "torchserve.snapshots": {"files": []},
@@ -114,22 +167,36 @@ class PaperFleet:
             one for one in snapshot.listeners if not one.env["GPUFLEET_SERVICE"].endswith(f"/{service}")
         ]
 
-    def findings(self, limit=None, only=None):
+    def findings(self, limit=None, only=None, deep=False):
         plan, checks = self.plan(), load_checks(self.workspace)
         hosts, selected = limit or list(self.hosts), select_checks(checks, only)
         results = {
             (service, label): _good_result(service, trial) | self.results.get((service.host, service.name, label), {})
             for (service, label), trial in plan_trials(plan, hosts, selected).items()
         }
+        rounds = deep_rounds(plan, dict.fromkeys(hosts), selected, 30) if deep else []
+        self.trials = {key: trial for trials in rounds for key, trial in trials.items()}
+        results |= {key: _good_result(None, trial) | self.results.get(key, {}) for key, trial in self.trials.items()}
         silent = {name: Failure("no answer", "Bring it back.") for name in self.hosts if name not in self.snapshots}
-        validation = Validation(fleet_of(self.hosts, self.workspace), plan, checks, silent, results)
+        validation = Validation(fleet_of(self.hosts, self.workspace), plan, checks, silent, results, self.trials, deep)
         return validation.findings(hosts, selected)
+
+    def said(self, check, **options):
+        """The statuses and messages of one check, as one text."""
+        found = [one for one in self.findings(only=check, **options) if one.check == check]
+        return "\n".join(f"{one.status}: {one.message}" for one in found)
 
     def only_fault(self, status, host, check, **options):
         """Assert that this is the one finding that neither passed nor was skipped, and return its text."""
         faults = [finding for finding in self.findings(**options) if finding.status not in ("pass", "skip")]
         assert [(fault.status, fault.host, fault.check) for fault in faults] == [(status, host, check)], faults
         return f"{faults[0].message}\n{faults[0].fix}"
+
+
+def unmanaged(runtime, data=(), **snapshot):
+    environment = {"python": "3.10.4", **runtime}
+    host = {"managed": False, "python": "/env/bin/python"} | dict(data)
+    return PaperFleet({"h": host}, **{"environment": environment, "driver": driver()} | snapshot)
 
 
 def three_hosts():

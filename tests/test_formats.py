@@ -8,6 +8,8 @@ from gpufleet.fleet.settings import ModelRef
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.stacks.bundle import Bundle
 from gpufleet.stacks.lock import read_lock
+from gpufleet.stacks.wheels import KeptWheels
+from tests.paper import plan_of
 
 EMPTY = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 MODEL = {"model": "org/m", "revision": "main", "commit": "c0ffee", "files": {"w.bin": {"size": 0, "sha256": EMPTY}}}
@@ -90,3 +92,26 @@ def test_a_bundle(tmp_path):
     write(tmp_path / "files" / EMPTY / "p-1.whl")
     assert Bundle(tmp_path).manifest(ModelRef("org/m", "main")) == MODEL
     assert Bundle(tmp_path).has_stack(read_lock(write(tmp_path / "site.lock.json", LOCK)))
+
+
+def test_a_deployed_host_keeps_its_stack_folder():
+    """If this id changed, every such host would install its stack anew, and old bundles would be incomplete."""
+    assert plan_of({"device": "cpu"}).stack.id == "cu130-684540c07d01"
+
+
+def test_a_lock_of_format_2(tmp_path):
+    extras = {"mii": {"imports": ["mii"], "pypi": [PACKAGE | {"name": "q", "sha256": "0" * 64}]}}
+    lock = read_lock(
+        write(tmp_path / "site.lock.json", LOCK | {"format": 2, "least_driver": "450.80.02", "extras": extras})
+    )
+    assert (lock.digest, lock.with_extras(["mii"]).imports) == ("af1ec24c24d2", ["torch", "mii"])
+    assert lock.with_extras(["mii"]).digest != lock.digest
+
+
+def test_a_built_wheel_in_the_workspace(tmp_path):
+    file = {"file": "d.whl", "sha256": EMPTY, "size": 0}
+    write(tmp_path / ".gpufleet-wheels/key/wheel.json", file)
+    write(tmp_path / ".gpufleet-wheels/key/d.whl")
+    assert KeptWheels(tmp_path).get("key")[1] == file
+    (tmp_path / ".gpufleet-wheels/key/d.whl").write_text("damaged")
+    assert KeptWheels(tmp_path).get("key") is None

@@ -1,11 +1,23 @@
 """Errors that are shown to the user as they are, with no traceback."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
 class UsageError(Exception):
     """Bad usage or a bad inventory: exit status 2."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a host cannot take what was asked, or what its user should know."""
+
+    check: str
+    message: str
+    fix: str
+    silent_peer: str | None = None
+    """The host whose silence is the real cause."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -50,7 +50,11 @@ def only_mistake(hosts):
         ({"prefix": "/opt/my fleet"}, "prefix", "no spaces"),
         ({"address": "http://ctl:80"}, "address", "no scheme or port"),
         ({"address": "0.0.0.0"}, "address", "nobody can call"),
-        ({"mii": []}, "mii", "does not serve"),
+        ({"mii": [WORKER | {"args": ["-x"]}]}, "mii[0].args", "no command line"),
+        ({"mii": [WORKER | {"config": {"device_map": [0]}}]}, "mii[0].config.device_map", "gpufleet decides"),
+        ({"mii": [WORKER | {"gpu_count": 3, "replicas": 2}]}, "mii[0].replicas", "cannot be divided"),
+        ({"mii": [WORKER | {"grpc_port": 65535}]}, "mii[0].grpc_port", "65536"),
+        ({"cuda_home": "cuda"}, "cuda_home", "not allowed"),
         ({"fastchat_controller": True}, "fastchat_controller", "one dict"),
         ({"torchserve": TORCHSERVE}, "torchserve", "a list of dicts"),
         ({"fastchat_workers": [WORKER]}, "fastchat_workers[0]", "no controller"),
@@ -129,7 +133,7 @@ def test_the_commented_example_is_a_valid_inventory():
     lines = (ROOT / "inventory/cluster.py").read_text().partition("# _ssh")[2].splitlines()
     names = {}
     exec("_ssh" + "\n".join(re.sub("^# ?", "", line) for line in lines), names)
-    assert len(fleet_of(dict(names["front"][0] + names["nodes"][0])).hosts) == 4
+    assert len(fleet_of(dict(names["front"][0] + names["nodes"][0])).hosts) == 5
 
 
 UUID = "GPU-5133a100-0000-4000-8000-000000000001"

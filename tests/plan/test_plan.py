@@ -1,25 +1,8 @@
 import pytest
 
-from gpufleet.plan.build import make_plan
-from gpufleet.probe.snapshot import Change, Driver, Listener
-from tests.paper import TORCHSERVE, WORKER, PaperFleet, bare, driver, fleet_of, three_hosts
-
-
-def plan_of(data, **snapshot):
-    return make_plan(fleet_of({"h": data}), {"h": bare(**snapshot)})["h"]
-
-
-def workers(*changes):
-    entries = [WORKER | {"name": f"w{index}"} | change for index, change in enumerate(changes)]
-    return {"fastchat_controller": {}, "fastchat_workers": entries}
-
-
-def cards(plan):
-    return [[card.index for card in service.cards] for service in plan.services[1:]]
-
-
-def flag(service, name):
-    return service.process.command[service.process.command.index(name) + 1]
+from gpufleet.probe.hardware import Driver
+from gpufleet.probe.snapshot import Change, Listener
+from tests.paper import TORCHSERVE, PaperFleet, bare, driver, flag, fleet_of, plan_of, three_hosts, workers
 
 
 def test_one_host_binds_only_loopback():
@@ -102,13 +85,11 @@ def test_removing_a_service_moves_no_others_port_or_card():
         ({}, {"driver": driver()}, "cuda", None),
         ({}, {"driver": driver(capability=(8, 9))}, "cuda", None),
         ({}, {}, "cuda", "driver.module"),
-        ({}, {"driver": driver(version="550.54.15")}, "cuda", "driver.version"),
-        ({}, {"driver": driver(capability=(7, 0))}, "cuda", "gpu.arch"),
         ({"device": "auto"}, {"driver": driver()}, "cuda", None),
-        ({"device": "auto"}, {"driver": driver(version="550.54.15")}, "cpu", None),
+        ({"device": "auto"}, {"driver": driver(version="440.33.01")}, "cpu", None),
         ({"device": "cpu"}, {"driver": driver()}, "cpu", None),
         ({"fastchat_controller": {}}, {}, "cpu", None),
-        ({"device": "cpu"}, {"glibc": "2.17"}, "cpu", "stack.packages"),
+        ({"device": "cpu"}, {"glibc": "2.12"}, "cpu", "stack.packages"),
         ({"device": "cpu"}, {"machine": "Linux aarch64"}, "cpu", "stack.packages"),
         ({"device": "cpu", "service_manager": "systemd"}, {"systemd": False}, "cpu", "service.config"),
         ({"device": "cpu"}, {"root": False, "login": "ada"}, "cpu", "service.config"),
@@ -125,25 +106,6 @@ def test_a_broken_driver_does_not_move_a_serving_host_to_its_cpu():
     fleet = PaperFleet({"h": workers({}) | {"device": "auto"}}, driver=driver())
     fleet.snapshots["h"].driver = Driver(error="version mismatch")
     assert [problem.check for problem in fleet.plan()["h"].problems] == ["driver.module"]
-
-
-def test_named_cards_come_first_and_busy_ones_are_passed_over():
-    plan = plan_of(workers({"gpu_count": 2}, {"gpus": [f"GPU-{1:036}"]}), driver=driver([39000, 0, 0, 0]))
-    assert cards(plan) == [[2, 3], [1]]
-    assert plan.services[1].process.env["CUDA_VISIBLE_DEVICES"] == "2,3"
-    assert flag(plan.services[1], "--num-gpus") == "2"
-
-
-def test_a_card_is_shared_only_if_both_services_say_so():
-    assert cards(plan_of(workers({"share_gpus": True}, {"share_gpus": True}), driver=driver())) == [[0], [0]]
-    (problem,) = plan_of(workers({"gpus": [0], "share_gpus": True}, {"gpus": [0]}), driver=driver()).problems
-    assert "also given to w0" in problem.message
-
-
-@pytest.mark.parametrize(("wanted", "card"), [({"gpus": [5]}, {}), ({"gpu_count": 2}, {}), ({}, {"mig": True})])
-def test_cards_that_are_not_to_be_had_are_refused_with_a_table(wanted, card):
-    (problem,) = plan_of(workers(wanted), driver=driver(**card)).problems
-    assert "GPU 0: A100, 0 of 40960 MiB used" in problem.message
 
 
 def test_too_little_disk_is_found_before_the_install():

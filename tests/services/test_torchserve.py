@@ -1,11 +1,12 @@
 import json
 
 import pytest
+import yaml
 
 from gpufleet.plan.build import make_plan
 from gpufleet.services.rendering import java_property
 from tests.lab.fleet import write_echo_archive
-from tests.paper import TORCHSERVE, PaperFleet, bare, driver, fleet_of
+from tests.paper import TORCHSERVE, PaperFleet, bare, driver, fleet_of, plan_of, sized
 from tests.support import ROOT
 
 
@@ -19,6 +20,65 @@ def test_gpu_settings_are_one_consistent_set():
     process, properties = described(TORCHSERVE | {"gpus": "3-7"}, device="cuda", driver=driver([39000] * 3 + [0] * 5))
     assert (process.env["CUDA_DEVICE_ORDER"], process.env["CUDA_VISIBLE_DEVICES"]) == ("PCI_BUS_ID", "3,4,5,6,7")
     assert properties["number_of_gpu"] == properties["default_workers_per_model"] == "5"
+
+
+BUSY = {"device": "cuda", "driver": driver([39000] * 3 + [0] * 5)}
+HANDLER = {"handler": "image_classifier"}
+
+
+def seated(models, workspace=ROOT, gpus="3-7"):
+    process, properties = described({"name": "ts", "gpus": gpus, "models": models}, workspace, **BUSY)
+    settings = {name: yaml.safe_load(process.files[f"{name}.yaml"]) for name in models}
+    seats = {name: (one.get("deviceIds"), one["minWorkers"]) for name, one in settings.items()}
+    return process.env.get("CUDA_VISIBLE_DEVICES"), int(properties["number_of_gpu"]), seats
+
+
+def test_beside_a_parallel_model_every_model_gets_physical_ids():
+    models = {
+        "pair": HANDLER | {"config": {"parallelType": "tp", "torchrun": {"nproc-per-node": 2}}},
+        "whole": HANDLER | {"config": {"parallelType": "custom"}},
+        "plain": HANDLER,
+        "placed": HANDLER | {"config": {"deviceIds": [0, 4]}, "workers": 4},
+        "cpu": HANDLER | {"config": {"deviceType": "cpu"}},
+    }
+    every = [3, 4, 5, 6, 7]
+    seats = {
+        "pair": ([3, 4, 5, 6], 2),
+        "whole": (every, 1),
+        "plain": (every, 5),
+        "placed": ([3, 7], 4),
+        "cpu": (None, 1),
+    }
+    assert seated(models) == (None, 8, seats)
+
+
+def test_an_ordinary_models_own_cards_count_within_the_visible_ones():
+    assert seated({"a": HANDLER | {"gpus": [6, f"GPU-{7:036}"]}}) == ("3,4,5,6,7", 5, {"a": ([3, 4], 2)})
+
+
+def test_a_finished_archive_is_parallel_by_its_own_yaml(tmp_path):
+    write_echo_archive(tmp_path / "p.mar", yaml="parallelType: PP\nparallelLevel: 2\ndeviceIds: [0, 9]\n")
+    assert seated({"p": {"archive": "p.mar"}}, tmp_path, [4, 5]) == (None, 6, {"p": ([4, 5], 1)})
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"gpus": [2]}, "asks for GPU 2, but ts has GPU 3,4"),
+        ({"config": {"parallelType": "tp", "parallelLevel": 4}}, "spans 4 cards"),
+    ],
+)
+def test_a_model_that_would_leave_its_services_cards_is_refused(model, words):
+    plan = plan_of(
+        {"torchserve": [{"name": "ts", "gpus": "3,4", "models": {"m": HANDLER | model}}]}, driver=BUSY["driver"]
+    )
+    assert [words in problem.message for problem in plan.problems] == [True]
+
+
+@pytest.mark.parametrize(("workers", "fits"), [(2, True), (3, False)])
+def test_each_worker_holds_a_copy_of_the_weights(workers, fits):
+    service = {"name": "ts", "models": {"m": HANDLER | {"model": "org/model", "workers": workers}}}
+    assert (not plan_of({"torchserve": [service]}, driver=driver(), models=sized()).problems) == fits
 
 
 def test_on_a_cpu_it_takes_no_card():

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from gpufleet.errors import UsageError, suggest
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost, Mistake, parse_host
 from gpufleet.fleet.settings import Invalid, Secret, is_loopback, is_wildcard
@@ -40,10 +42,13 @@ class Fleet:
 
     def candidate_locks(self, host: FleetHost) -> list[Lock]:
         """The stacks that the host may get, best first."""
-        if host.settings.stack != "auto":
-            return [self.locks[host.settings.stack]]
+        locks = self.automatic_locks if host.settings.stack == "auto" else [self.locks[host.settings.stack]]
+        return [lock.with_extras(host.extras) for lock in locks]
+
+    @property
+    def automatic_locks(self) -> list[Lock]:
         automatic = [lock for lock in self.locks.values() if lock.automatic]
-        return sorted(automatic, key=lambda lock: lock.least_driver, reverse=True)
+        return sorted(automatic, key=lambda lock: Version(lock.cuda), reverse=True)
 
     def read_secret(self, host: str, key: str, secret: Secret) -> str:
         try:
@@ -119,6 +124,8 @@ def _unknown_names(fleet: Fleet, host: FleetHost, check_ids: Collection[str]) ->
         fix = suggest(settings.stack, ["auto", *fleet.locks])
         yield Mistake(host.name, "stack", f"unknown stack {settings.stack!r}", fix)
         return
+    if not fleet.candidate_locks(host):
+        yield Mistake(host.name, "stack", "no stack is automatic", f"Name one: {', '.join(fleet.locks)}.")
     ops = {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cpu"]}
     if settings.device != "cpu":
         ops |= {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cuda"]}
@@ -134,7 +141,7 @@ def _clashes(host: FleetHost) -> Iterator[Mistake]:
         if names.setdefault(service.name, place) != place:
             message = f"the name {service.name!r} is used twice, also by {names[service.name]}"
             yield Mistake(host.name, f"{place}.name", message, "Give each service of a host its own name.")
-        for key, port in service.fixed_ports().items():
+        for key, port in service.all_ports(service.fixed_ports()):
             if ports.setdefault(port, f"{place}.{key}") != f"{place}.{key}":
                 message = f"port {port} is used twice, also by {ports[port]}"
                 yield Mistake(host.name, f"{place}.{key}", message, "Give one of them another port.")

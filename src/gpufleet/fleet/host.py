@@ -38,6 +38,7 @@ class HostSettings(Settings):
     user: Annotated[str, matching(r"\w[\w.@-]*", "Give a user's name.")] | None = None
     service_manager: Literal["auto", "systemd", "supervisor"] = "auto"
     deepspeed_ops: list[str] | None = None
+    cuda_home: Annotated[LocalPath, matching(r"/.+", "Give an absolute folder on the host.")] | None = None
     hub_token: Secret | None = None
     models_dir: Annotated[LocalPath, matching(r"~?/.+", "Give an absolute folder on the host.")] | None = None
     bundle: LocalPath | None = None
@@ -74,6 +75,10 @@ class FleetHost:
     @property
     def deployed(self) -> bool:
         return self.settings.managed and not self.settings.maintenance
+
+    @property
+    def extras(self) -> set[str]:
+        return {spec.extra for spec in self.services.values() if spec.extra}
 
 
 def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[Mistake]:
@@ -137,11 +142,9 @@ def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> F
 
     known = [*HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]
     for key, value in data.items():
-        if key == "mii":
-            mistakes.append(Mistake(name, key, "this version of gpufleet does not serve DeepSpeed-MII", "Remove it."))
-        elif key in known or key in settings.own_keys or str(key).startswith(("_", "ssh_")):
+        if key in known or key in settings.own_keys or str(key).startswith(("_", "ssh_")):
             continue
-        elif meant := _meant(str(key), value, known):
+        if meant := _meant(str(key), value, known):
             fix = f'Did you mean {meant!r}? If it is your own, add "own_keys": ["{key}"].'
             mistakes.append(Mistake(name, key, "unknown key", fix))
 

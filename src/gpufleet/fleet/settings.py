@@ -79,7 +79,7 @@ def matching(pattern: str, fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _whole_number(low: int, high: int) -> Callable[[Any], int]:
+def whole_number(low: int, high: int) -> Callable[[Any], int]:
     def check(value: Any) -> int:
         if not re.fullmatch(r"[0-9]{1,9}", str(value)) or not low <= int(value) <= high:
             raise Invalid(f"{value!r} is not allowed", f"Give a whole number from {low} to {high}.")
@@ -149,9 +149,9 @@ Name = Annotated[
     ),
 ]
 Variable = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name a variable with letters, digits and _.")]
-Port = Annotated[int, BeforeValidator(_whole_number(1024, 65535))]
-Count = Annotated[int, BeforeValidator(_whole_number(1, 256))]
-Seconds = Annotated[int, BeforeValidator(_whole_number(1, 86400))]
+Port = Annotated[int, BeforeValidator(whole_number(1024, 65535))]
+Count = Annotated[int, BeforeValidator(whole_number(1, 256))]
+Seconds = Annotated[int, BeforeValidator(whole_number(1, 86400))]
 Address = Annotated[str, AfterValidator(_address)]
 Gpus = Annotated[list[int | str], BeforeValidator(parse_gpus)]
 ModelName = Annotated[

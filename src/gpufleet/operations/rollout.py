@@ -7,9 +7,11 @@ from pyinfra.api import State
 from pyinfra.context import ctx_state
 
 from gpufleet.operations.guard import fleet_of, usage_errors_exit
+from gpufleet.operations.wheels import Wheels
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
 from gpufleet.probe.remote import Remote
+from gpufleet.probe.sizing import learn_sizes
 from gpufleet.probe.survey import PROBE_SECONDS, survey
 
 _first_host = Semaphore()
@@ -25,7 +27,9 @@ class Rollout:
         names = [name for name in self.fleet.with_addressed(self.targets) if name not in lost]
         # More patient than a validation: a host that is being deployed to is often busy.
         snapshots, self.failures = survey(self.fleet, self.remotes, names, 2 * PROBE_SECONDS)
+        learn_sizes(self.fleet, {name: snapshots[name] for name in self.targets if name in snapshots})
         self.plan = make_plan(self.fleet, snapshots)
+        self.wheels = Wheels(self.fleet.workspace, self.plan, self.remotes)
         self.unswitched: set[str] = set()
         self._unawaited: list[str] = []
 

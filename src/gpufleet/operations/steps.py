@@ -12,8 +12,9 @@ from pyinfra.context import ctx_host, ctx_state
 from gpufleet.agent.common import Failure
 from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.operations.rollout import Rollout, current_rollout
-from gpufleet.operations.transfer import send_models, send_stack
+from gpufleet.operations.transfer import send_models, send_packages
 from gpufleet.operations.waiting import preflight, wait_until_ready
+from gpufleet.operations.wheels import BUILD_SECONDS
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.release import make_release
 from gpufleet.probe.remote import Remote
@@ -103,6 +104,8 @@ def refuse_unfit_host(*, stack_only: bool = False) -> None:
                 rollout.fleet.service_secrets(remote.host.name)
                 stranded = changes.stranded(rollout.plan, rollout.targets)
                 problems = [*changes.refusals(), *changes.missing_inputs(), *stranded]
+        for note in (note for note in changes.plan.notes if note.fix):
+            remote.host.log_styled(str(Failure(note.message, note.fix)), fg="yellow", log_func=logger.warning)
         _refuse(remote.host, [Failure(problem.message, problem.fix) for problem in problems])
 
 
@@ -110,9 +113,13 @@ def install_stack() -> None:
     """Build the host's stack in a folder of its own, or restore what was changed in it."""
     if target := _target():
         rollout, remote, changes = target
-        _change(
-            name="Install the stack", due=changes.stack_is_due, work=lambda: send_stack(rollout.fleet, remote, changes)
-        )
+
+        def install() -> None:
+            send_packages(rollout.fleet, remote, changes)
+            with rollout.wheels.shared(remote, changes):
+                remote.do("stack.install", BUILD_SECONDS, layout=changes.snapshot.layout, stack=changes.stack.to_json())
+
+        _change(name="Install the stack", due=changes.stack_is_due, work=install)
 
 
 def publish_stack() -> None:
@@ -120,8 +127,8 @@ def publish_stack() -> None:
     if target := _target():
         _, remote, changes = target
         snapshot = changes.snapshot
-        release = make_release(changes.stack, [], "", snapshot.root)
-        due = not snapshot.services and not (snapshot.release and snapshot.release.stack == changes.stack.id)
+        release = make_release(changes.plan, [], "")
+        due = not snapshot.services and not (snapshot.release and snapshot.release.id == release["id"])
 
         def switch() -> None:
             remote.do("release.switch", SWITCH_SECONDS, layout=snapshot.layout, release=release, secrets={})

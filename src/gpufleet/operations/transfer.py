@@ -16,7 +16,7 @@ from gpufleet.stacks import origins
 VERIFY_SECONDS = 3600
 
 
-def _upload(remote: Remote, changes: Changes, files: list[tuple[Path, dict[str, Any]]]) -> None:
+def upload(remote: Remote, changes: Changes, files: list[tuple[Path, dict[str, Any]]]) -> None:
     """Send what the host lacks. It verifies every file, and keeps the good ones of an interrupted transfer."""
     layout, uid = changes.snapshot.layout, changes.snapshot.login_uid
     by_checksum = {file["sha256"]: (source, file) for source, file in files}
@@ -44,12 +44,13 @@ def _sources(fleet: Fleet, remote: Remote, changes: Changes) -> dict[str, Any] |
     return origins.sources(inherited | fleet.download_env(changes.plan.host))
 
 
-def send_stack(fleet: Fleet, remote: Remote, changes: Changes) -> None:
+def send_packages(fleet: Fleet, remote: Remote, changes: Changes) -> None:
     if changes.bundle:
         packages = [package.model_dump() for package in changes.stack.lock.packages]
-        _upload(remote, changes, [(changes.bundle.path(package), package) for package in packages])
-    arguments = {"stack": changes.stack.to_json(), "sources": _sources(fleet, remote, changes)}
-    remote.do("stack.install", DOWNLOAD_SECONDS, layout=changes.snapshot.layout, **arguments)
+        upload(remote, changes, [(changes.bundle.path(package), package) for package in packages])
+    else:
+        arguments = {"lock": changes.stack.to_json()["lock"], "sources": _sources(fleet, remote, changes)}
+        remote.do("stack.fetch", DOWNLOAD_SECONDS, layout=changes.snapshot.layout, **arguments)
 
 
 def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
@@ -57,11 +58,11 @@ def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
     for ref in changes.models:
         manifest = changes.bundle.manifest(ref) if changes.bundle else None
         if changes.bundle and manifest:
-            _upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
+            upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
         origin = {"manifest": manifest, "users": changes.users_of(ref), "sources": _sources(fleet, remote, changes)}
         remote.do("models.install", DOWNLOAD_SECONDS, **common, **ref.to_json(), **origin)
     for archive in changes.archives:
-        _upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
+        upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
         remote.do(
             "models.install_archive",
             VERIFY_SECONDS,

@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Mapping
 
 from gpufleet.agent.layout import Layout
+from gpufleet.errors import Problem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost
 from gpufleet.fleet.settings import is_loopback, is_wildcard
-from gpufleet.plan.model import HostPlan, Plan, Problem
+from gpufleet.plan.fit import fit_on, is_loaded, memory_limit
+from gpufleet.plan.model import HostPlan, Plan
+from gpufleet.plan.occupancy import Occupancy
+from gpufleet.plan.ops import without_nvcc
 from gpufleet.plan.placement import place
 from gpufleet.plan.ports import allot_ports
 from gpufleet.plan.release import choose_manager, describe, make_release, privilege_problems
 from gpufleet.plan.stack import choose_stack
+from gpufleet.probe.hardware import numbered
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.base import LOOPBACK, Declared, Placed
 
@@ -39,6 +44,8 @@ def make_plan(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> Plan:
     for host_plan in plan.values():
         if host_plan.snapshot and host_plan.host.deployed:
             _complete(fleet, host_plan, host_plan.snapshot)
+        elif host_plan.snapshot and host_plan.on_gpus:
+            host_plan.problems = place(Occupancy(host_plan.snapshot, host_plan.services))
     return plan
 
 
@@ -75,6 +82,7 @@ def _locate(fleet: Fleet, plan: HostPlan, declared: Declared, ports: dict[str, i
         ports=ports,
         bind=bind,
         address=address,
+        sizes={model: snapshot.size_of(model) for model in declared.spec.model_refs()} if snapshot else {},
         examined=snapshot is not None,
         maintenance=plan.host.settings.maintenance,
         listener=listener if address else None,
@@ -99,15 +107,41 @@ def _address_problems(host: FleetHost, services: list[Placed], snapshot: Snapsho
                 yield Problem("host.address", message, f"Bring {peer.host} back, or set its address.", peer.host)
 
 
+def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[Problem]:
+    """Give the services their memory limits, and the plan its notes. Yield what cannot be loaded."""
+    for service in (service for service in plan.services if service.cards):
+        fit = fit_on(service.cards, service, occupancy)
+        service.memory_limit = memory_limit(fit, occupancy)
+        if is_loaded(fit, occupancy):
+            continue
+        if fit.fails and "gpu.memory" not in plan.host.settings.ignore_checks:
+            yield fit.problem(occupancy)
+        elif fit.need.unknown:
+            plan.notes.append(Problem("gpu.memory", f"whether {service.name} fits is unknown: {fit.need.unknown}", ""))
+        else:
+            plan.notes.append(Problem("gpu.memory", str(fit), ""))
+        busy = [card for card in service.cards if not (card.healthy and occupancy.is_free(card))]
+        if busy and not fit.fails and not service.spec.gpu_request().shared:
+            message = f"{service.name} gets {numbered(busy)}, which others use or which has errors{occupancy.table()}"
+            plan.notes.append(Problem("gpu.ids", message, "Free it, or change gpus."))
+
+
 def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
-    plan.stack, problems = choose_stack(plan.host, fleet.candidate_locks(plan.host), snapshot)
-    if plan.stack.build.accelerator == "cuda" and not problems:
-        problems += place(plan.services, snapshot)
+    plan.stack, problems = choose_stack(plan.host, fleet.candidate_locks(plan.host), fleet.automatic_locks, snapshot)
+    plan.notes += filter(None, [without_nvcc(plan.stack)])
+    for service in plan.services:
+        service.stack, service.lock = snapshot.layout.stacks / plan.stack.id, plan.stack.lock
+    occupancy = Occupancy(snapshot, plan.services)
+    if plan.on_gpus and not problems:
+        problems += place(occupancy)
+    if not problems:
+        problems += [problem for service in plan.services for problem in service.spec.objections(service)]
+    if not problems:
+        problems += _size_up(plan, occupancy)
     problems += privilege_problems(plan, snapshot)
     problems += _address_problems(plan.host, plan.services, snapshot)
     plan.problems = list(dict.fromkeys(problems))
     for service in plan.services:
-        service.stack = snapshot.layout.stacks / plan.stack.id
         service.process = describe(service, plan.stack)
     if not plan.problems:
-        plan.release = make_release(plan.stack, plan.services, choose_manager(plan, snapshot), snapshot.root)
+        plan.release = make_release(plan, plan.services, choose_manager(plan, snapshot))

@@ -7,20 +7,23 @@ from pathlib import Path
 
 from gpufleet.agent.common import human_size
 from gpufleet.agent.drift import reasons_to_start
+from gpufleet.errors import Problem
 from gpufleet.fleet.settings import Invalid, ModelRef, in_workspace
-from gpufleet.plan.model import HostPlan, Plan, Problem, StackPlan
+from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import LOOPBACK, Placed, Service
+from gpufleet.services.base import Placed, Service
 from gpufleet.stacks.bundle import Bundle
 
 # cu130 unpacks to 2.2 times the size of its packages. The rest is for caches and builds during the install.
 UNPACKED_RATIO = 2.8
+# Refusals that do not keep the stack alone from being installed.
+ABOUT_SERVICES = ("gpu.ids", "gpu.memory", "host.address", "mii.generate")
 
 
 def port_problems(service: Placed, snapshot: Snapshot) -> Iterator[Problem]:
-    for key, port in service.ports.items():
-        address = service.bind if key == "port" else LOOPBACK
+    for key, port in service.spec.all_ports(service.ports):
+        address = service.bind if key == "port" else service.spec.other_ports_bind
         for listener in snapshot.listeners:
             if listener.overlaps(address, port) and not snapshot.is_ours(listener):
                 message = f"{service.name} needs port {port}, which {listener.holder} holds"
@@ -117,7 +120,7 @@ class Changes:
         for part, error in self.snapshot.errors.items():
             if part != "driver":  # whether that matters is the plan's to say
                 yield Problem("host.reachable", f"the probe could not read its {part}: {error}", "Mend that first.")
-        yield from (problem for problem in self.plan.problems if problem.check not in ("gpu.ids", "host.address"))
+        yield from (problem for problem in self.plan.problems if problem.check not in ABOUT_SERVICES)
         if self.snapshot.disks and self.snapshot.disks[0].free < self.disk_needed:
             disk = self.snapshot.disks[0]
             message = (
@@ -147,7 +150,8 @@ class Changes:
 
     def missing_packages(self) -> Iterator[Problem]:
         if self.bundle and self.stack_is_due and self.download_size and not self.bundle.has_stack(self.stack.lock):
-            yield self._not_bundled("stack.packages", f"the stack {self.stack.lock.name}")
+            name = self.stack.lock.name
+            yield self._not_bundled("stack.packages", f"the stack {name}", f" --stack {name}")
 
     def missing_inputs(self) -> Iterator[Problem]:
         """What must be provided before a deploy. `plan` only warns of these."""
@@ -168,8 +172,9 @@ class Changes:
             if state.fault and not state.replace:
                 yield Problem("model.files", state.fault, "Mend the files on the host, or correct `model`.")
 
-    def _not_bundled(self, check: str, what: str) -> Problem:
-        return Problem(check, f"the bundle in {self.plan.host.settings.bundle}/ lacks {what}", "Run `invoke bundle`.")
+    def _not_bundled(self, check: str, what: str, option: str = "") -> Problem:
+        message = f"the bundle in {self.plan.host.settings.bundle}/ lacks {what}"
+        return Problem(check, message, f"Run `invoke bundle{option}`.")
 
     def steps(self) -> Iterator[str]:
         obtain = "upload from the bundle" if self.bundle else "download"
@@ -177,6 +182,8 @@ class Changes:
             if self.download_size:
                 yield f"{obtain} {human_size(self.download_size)} of packages: Python, torch, CUDA, Java and the rest"
             ops = ", ".join(self.stack.build.ops) or "no ops"
+            if self.stack.build.architectures:
+                ops += f" for compute capability {' and '.join(self.stack.build.architectures)}"
             place = f"{self.snapshot.layout.prefix} ({human_size(self.disk_needed)} of disk)"
             yield f"install the stack in {place}, with {ops}"
         elif self.snapshot.stack and self.snapshot.stack.id == self.stack.id:
@@ -187,3 +194,5 @@ class Changes:
         for name, reasons in self.starts.items():
             running = name in self.snapshot.services and self.snapshot.services[name].pid
             yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"
+        if self.release_is_due and not (self.starts or self.removals or self.stack_is_due):
+            yield "write a new release, and restart nothing"

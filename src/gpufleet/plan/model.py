@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpufleet.agent import wheels
 from gpufleet.agent.disk import digest_of
+from gpufleet.errors import Problem
 from gpufleet.fleet.host import FleetHost
 from gpufleet.probe.snapshot import Build, Snapshot
 from gpufleet.services.base import Placed
@@ -11,29 +13,26 @@ from gpufleet.stacks.lock import Lock
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Why a host cannot take what was asked."""
-
-    check: str
-    message: str
-    fix: str
-    silent_peer: str | None = None
-    """The host whose silence is the real cause."""
-
-
-@dataclass(frozen=True)
 class StackPlan:
     lock: Lock
     build: Build
     reason: str
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why each other candidate lost."""
+    omitted_ops: tuple[str, ...] = ()
+    """Those that were asked for, and that there is no nvcc to build."""
+
+    @property
+    def wheel(self) -> str:
+        return wheels.key("deepspeed", self.lock.digest, self.build.to_json())
 
     @property
     def id(self) -> str:
-        return f"{self.lock.name}-{digest_of([self.lock.digest, self.build.model_dump()])}"
+        return f"{self.lock.name}-{digest_of([self.lock.digest, self.build.to_json()])}"
 
     def to_json(self) -> dict[str, Any]:
-        lock = self.lock.model_dump()
-        return {"id": self.id, "lock": lock, "lock_digest": self.lock.digest, "build": self.build.model_dump()}
+        lock = self.lock.model_dump(exclude={"extras"})
+        return {"id": self.id, "lock": lock, "lock_digest": self.lock.digest, "build": self.build.to_json()}
 
 
 @dataclass(eq=False)
@@ -46,6 +45,25 @@ class HostPlan:
     release: dict[str, Any] | None = None
     """As the agent takes it. None unless the host is deployed to and every service could be described."""
     problems: list[Problem] = field(default_factory=list)
+    notes: list[Problem] = field(default_factory=list)
+    """What does not stop a deploy."""
+
+    @property
+    def on_gpus(self) -> bool:
+        """It has cards, and is meant to use them."""
+        wanted = self.stack.build.accelerator == "cuda" if self.stack else self.host.settings.device != "cpu"
+        return bool(wanted and self.snapshot and self.snapshot.driver.working_cards)
+
+    @property
+    def ip(self) -> str | None:
+        found = self.snapshot.addresses.get(self.address or "") if self.snapshot else None
+        return found.ip if found else self.address
+
+    @property
+    def collective_env(self) -> dict[str, str]:
+        """Left alone, gloo offers its peers the address of the host's name, which is often loopback."""
+        interface = self.snapshot.interfaces.get(self.ip or "") if self.snapshot else None
+        return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
     def released(self, service: Placed) -> dict[str, Any] | None:
         entries = self.release["services"] if self.release else []

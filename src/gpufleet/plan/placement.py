@@ -2,69 +2,100 @@
 
 from collections.abc import Iterator
 
-from gpufleet.plan.model import Problem
-from gpufleet.probe.snapshot import Card, Snapshot
+from gpufleet.errors import Problem
+from gpufleet.plan.fit import fit_on
+from gpufleet.plan.occupancy import Occupancy
+from gpufleet.probe.hardware import Card
 from gpufleet.services.base import Placed
 
-# An idle card shows a few hundred MiB for the driver, or a little more for a desktop.
-IDLE_SHARE = 0.1
+
+def _rivals(service: Placed, card: Card, occupancy: Occupancy) -> list[Placed]:
+    holders = [other for other in occupancy.services if other is not service and card in other.cards]
+    return [other for other in holders if not all(one.spec.gpu_request().shared for one in (service, other))]
 
 
-def _table(snapshot: Snapshot, services: list[Placed]) -> str:
-    def row(card: Card) -> str:
-        holders = "".join(f", {service.name}" for service in services if card in service.cards)
-        state = f"{card.name}, {card.used_mib} of {card.total_mib} MiB used{', MIG' * card.mig}{holders}"
-        return f"\n  GPU {card.index}: {card.error or state}"
-
-    return "".join(map(row, snapshot.driver.cards))
+def _find(wanted: int | str, occupancy: Occupancy) -> Card | None:
+    return next((card for card in occupancy.snapshot.driver.cards if wanted in (card.index, card.uuid)), None)
 
 
-def place(services: list[Placed], snapshot: Snapshot) -> Iterator[Problem]:
+def _take_named(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, str]]:
+    for wanted in service.spec.gpu_request().ids or []:
+        card = _find(wanted, occupancy)
+        if card is None:
+            yield f"there is no GPU {wanted}", "Change gpus."
+        elif card.error:
+            yield f"GPU {wanted} does not work", "Reset or replace it, or change gpus."
+        elif card.mig and service.managed:
+            yield f"GPU {wanted} is in MIG mode", f"Change gpus, or turn MIG off: nvidia-smi -i {card.index} -mig 0"
+        elif card in service.cards:
+            yield f"GPU {card.index} is named twice", "Name each card once, by id or by UUID."
+        elif service.managed and (others := _rivals(service, card, occupancy)):
+            yield (
+                f"GPU {wanted} is also given to {others[0].name}",
+                'Give each its own card, or set "share_gpus": True on both.',
+            )
+        else:
+            service.cards.append(card)
+
+
+def _keep(service: Placed, occupancy: Occupancy) -> None:
+    before = occupancy.snapshot.remembered(service.name)
+    cards = filter(None, (_find(uuid, occupancy) for uuid in (before.gpus if before else [])))
+    kept = [card for card in cards if card.usable and not _rivals(service, card, occupancy)]
+    service.cards = kept[: service.spec.gpu_request().count]
+
+
+def _pick(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, str]]:
+    request = service.spec.gpu_request()
+    free = [
+        card
+        for card in occupancy.snapshot.driver.cards
+        if card.healthy
+        and card not in service.cards
+        and not _rivals(service, card, occupancy)
+        and (request.shared or occupancy.is_free(card))
+    ]
+
+    def load(card: Card) -> tuple[int, ...]:
+        sharers = sum(card in other.cards for other in occupancy.services)
+        return not occupancy.is_free(card), sharers, occupancy.others_mib(card) // 1024, card.index
+
+    def drawbacks(cards: list[Card]) -> tuple[bool, ...]:
+        unsuited = any(map(service.spec.unsuited, cards))
+        return unsuited, fit_on(cards, service, occupancy).fails, cards[: len(service.cards)] != service.cards
+
+    free.sort(key=load)
+    # What it has comes first. It moves only if it has to grow, and there are no more cards of that kind.
+    pool = service.cards + free
+    kinds = dict.fromkeys((card.name, card.total_mib) for card in pool)
+    groups = [[card for card in pool if (card.name, card.total_mib) == kind][: request.count] for kind in kinds]
+    if chosen := min((cards for cards in groups if len(cards) == request.count), key=drawbacks, default=None):
+        service.cards = chosen
+    else:
+        wanted = (
+            "is no free, healthy card"
+            if request.count == 1
+            else f"are not {request.count} free, healthy cards of one kind"
+        )
+        yield f"there {wanted}", 'Free some, lower gpu_count, or set "share_gpus": True.'
+
+
+def place(occupancy: Occupancy) -> list[Problem]:
     """Named cards first, then the cards that services have already, then new choices. So nothing moves needlessly."""
-    usable = [card for card in snapshot.driver.cards if not card.error and not card.mig]
-    by_id: dict[int | str, Card] = {key: card for card in usable for key in (card.index, card.uuid)}
-    ours = {uuid for service in (snapshot.release.services if snapshot.release else []) for uuid in service.gpus}
-
-    def rivals(service: Placed, card: Card) -> list[Placed]:
-        holders = [other for other in services if other is not service and card in other.cards]
-        return [other for other in holders if not all(one.spec.gpu_request().shared for one in (service, other))]
-
-    def problem(service: Placed, message: str, fix: str) -> Problem:
-        return Problem("gpu.ids", f"{service.name}: {message}{_table(snapshot, services)}", fix)
-
-    for service in services:
-        for wanted in service.spec.gpu_request().ids or []:
-            card = by_id.get(wanted)
-            if card is None or card in service.cards:
-                yield problem(service, f"GPU {wanted} is missing, lost, in MIG mode or named twice", "Change gpus.")
-            elif others := rivals(service, card):
-                fix = 'Give each its own card, or set "share_gpus": True on both.'
-                yield problem(service, f"GPU {wanted} is also given to {others[0].name}", fix)
-            else:
-                service.cards.append(card)
-
+    services = occupancy.services
+    faults = [(service, *fault) for service in services for fault in _take_named(service, occupancy)]
     choosing = [
-        service for service in services if service.spec.gpu_request().count and not service.spec.gpu_request().ids
+        one for one in services if one.managed and one.spec.gpu_request().count and not one.spec.gpu_request().ids
     ]
     for service in choosing:
-        before = snapshot.remembered(service.name)
-        kept = [by_id[uuid] for uuid in (before.gpus if before else []) if uuid in by_id]
-        service.cards = [card for card in kept if not rivals(service, card)][: service.spec.gpu_request().count]
-
-    for service in sorted(choosing, key=lambda service: service.spec.gpu_request().shared):
-        request = service.spec.gpu_request()
-        free = [
-            card
-            for card in usable
-            if card not in service.cards
-            and not rivals(service, card)
-            and (request.shared or card.uuid in ours or card.used_mib < IDLE_SHARE * card.total_mib)
-        ]
-        free.sort(key=lambda card: (sum(card in other.cards for other in services), card.used_mib // 1024, card.index))
-        kinds = [service.cards[0].name] if service.cards else [card.name for card in free]
-        choices = (service.cards + [card for card in free if card.name == kind] for kind in kinds)
-        if chosen := next((cards for cards in choices if len(cards) >= request.count), None):
-            service.cards = chosen[: request.count]
-        else:
-            fix = 'Free some, lower gpu_count, or set "share_gpus": True.'
-            yield problem(service, f"there are not {request.count} free cards of one kind", fix)
+        _keep(service, occupancy)
+    # The largest requests are the hardest to meet.
+    for service in sorted(choosing, key=lambda one: (one.spec.gpu_request().shared, -one.spec.gpu_request().count)):
+        if len(service.cards) < service.spec.gpu_request().count:
+            faults += [(service, *fault) for fault in _pick(service, occupancy)]
+    firsts = {service: (message, fix) for service, message, fix in reversed(faults)}
+    return [
+        Problem("gpu.ids", f"{service.name}: {firsts[service][0]}{occupancy.table()}", firsts[service][1])
+        for service in services
+        if service in firsts
+    ]

@@ -9,12 +9,15 @@ from gpufleet.services.base import Service
 def allot_ports(specs: list[Service], snapshot: Snapshot | None) -> dict[str, dict[str, int]]:
     """Fixed ports first, then those that services have already, so that removing one moves no other."""
     ports = {spec.name: spec.fixed_ports() for spec in specs}
-    taken = {port for fixed in ports.values() for port in fixed.values()}
+    taken = {port for spec in specs for _, port in spec.all_ports(ports[spec.name])}
+
+    def block(spec: Service, key: str, first: int) -> set[int]:
+        return {port for _, port in spec.all_ports({key: first})}
 
     def give(spec: Service, key: str, port: int) -> None:
-        if key not in ports[spec.name] and port not in taken:
+        if key not in ports[spec.name] and not block(spec, key, port) & taken and max(block(spec, key, port)) < 65536:
             ports[spec.name][key] = port
-            taken.add(port)
+            taken.update(block(spec, key, port))
 
     for spec in specs:
         before = snapshot.remembered(spec.name) if snapshot else None
@@ -31,6 +34,6 @@ def allot_ports(specs: list[Service], snapshot: Snapshot | None) -> dict[str, di
             for port in chain(range(wanted, 65536), range(1024, 65536)):
                 if key in ports[spec.name]:
                     break
-                if port not in busy:
+                if not block(spec, key, port) & busy:
                     give(spec, key, port)
     return ports

@@ -1,12 +1,13 @@
 """A host's services as processes, and the release that holds them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from gpufleet.agent.disk import digest_of
-from gpufleet.agent.layout import SERVICE_VARIABLE
-from gpufleet.agent.stack import environment
-from gpufleet.plan.model import HostPlan, Problem, StackPlan
+from gpufleet.agent.layout import SERVICE_VARIABLE, stack_environment
+from gpufleet.errors import Problem
+from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.base import LOOPBACK, Placed, Process
 from gpufleet.services.rendering import render
@@ -42,7 +43,7 @@ def _no_proxy(service: Placed) -> dict[str, str]:
 def describe(service: Placed, stack: StackPlan) -> Process:
     own = service.spec.describe(service)
     env = {
-        **environment(service.stack, stack.build.accelerator, service.work),
+        **stack_environment(service.stack, stack.build.accelerator, service.work),
         SERVICE_VARIABLE: str(service.work),
         **own.env,
         **service.spec.env,
@@ -70,13 +71,27 @@ def _entry(service: Placed, manager: str, root: bool) -> dict[str, Any]:
         "files": files,
         "env": process.env,
         "gpus": [card.uuid for card in service.cards],
+        "memory_limit": service.memory_limit and service.memory_limit.model_dump(),
         "allotted_ports": {key: [port, service.ports[key]] for key, port in wanted.items()},
     }
 
 
-def make_release(stack: StackPlan, services: list[Placed], manager: str, root: bool) -> dict[str, Any]:
+def _run_script(plan: HostPlan, stack: StackPlan, snapshot: Snapshot) -> str:
+    """For users' own programs. Its paths go through `current`, so they are the same on all hosts with one prefix."""
+    env = stack_environment(snapshot.layout.current / "stack", stack.build.accelerator, Path("/"))
+    fixed = {name: value for name, value in env.items() if name not in ("HOME", "LANG", "PATH", "TORCH_EXTENSIONS_DIR")}
+    return render("run.sh", current=snapshot.layout.current, stack=stack.id, env=fixed, defaults=plan.collective_env)
+
+
+def make_release(plan: HostPlan, services: list[Placed], manager: str) -> dict[str, Any]:
+    stack, snapshot = plan.stack, plan.snapshot
+    assert stack and snapshot
     content = {
         "stack": stack.id,
+        "programs": {
+            "run": _run_script(plan, stack, snapshot),
+            "python": f'#!/bin/sh\nexec {snapshot.layout.current}/run python "$@"\n',
+        },
         # With these, a host can still be planned while a peer does not answer.
         "addresses": {
             peer.host: peer.address
@@ -84,6 +99,6 @@ def make_release(stack: StackPlan, services: list[Placed], manager: str, root: b
             for peer in service.spec.addressed(service.callees)
             if peer.host != service.host and peer.address
         },
-        "services": [_entry(service, manager, root) for service in services],
+        "services": [_entry(service, manager, snapshot.root) for service in services],
     }
     return {"id": digest_of(content), **content}

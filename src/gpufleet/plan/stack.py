@@ -1,10 +1,15 @@
-"""Choosing a host's device, stack and ops."""
+"""Choosing a host's stack and device."""
+
+from collections.abc import Iterator
 
 from packaging.version import Version
 
+from gpufleet.errors import Problem
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.model import Problem, StackPlan
-from gpufleet.probe.snapshot import Build, Snapshot
+from gpufleet.plan.model import StackPlan
+from gpufleet.plan.ops import plan_ops
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lock
 
 OR_CPU = 'or set "device": "cpu".'
@@ -21,56 +26,81 @@ def _system_problem(lock: Lock, snapshot: Snapshot) -> Problem | None:
     return None
 
 
-def _gpu_problem(lock: Lock, snapshot: Snapshot) -> Problem | None:
-    driver = snapshot.driver
-    cards = [card for card in driver.cards if not card.error]
-    if driver.error or not cards:
+def _needed_driver(lock: Lock, snapshot: Snapshot) -> str:
+    blackwell = any(card.capability >= cuda.BLACKWELL for card in snapshot.driver.working_cards)
+    return max(lock.least_driver, cuda.BLACKWELL_DRIVER, key=Version) if blackwell else lock.least_driver
+
+
+def _gpu_problems(lock: Lock, snapshot: Snapshot) -> Iterator[Problem]:
+    """Those that no new driver mends come first."""
+    driver, needed = snapshot.driver, _needed_driver(lock, snapshot)
+    if driver.error or not driver.working_cards:
         message = f"no usable GPU: {driver.error or 'the driver lists no working card'}"
-        return Problem("driver.module", message, f"Install NVIDIA driver {lock.least_driver} or newer, {OR_CPU}")
-    if Version(driver.version).major < lock.least_driver:
-        message = f"{lock.name} needs driver {lock.least_driver} or newer, and the host has {driver.version}"
-        return Problem("driver.version", message, f"Upgrade the driver, {OR_CPU}")
-    for card in cards:
-        major, minor = card.capability
-        if not any(major == built[0] and minor >= built[1] for built in lock.architectures):
-            message = f"{lock.name} has no code for GPU {card.index}, {card.name} (compute capability {major}.{minor})"
-            return Problem("gpu.arch", message, f"Use a stack that has, {OR_CPU}")
-    return None
+        yield Problem("driver.module", message, f"Install NVIDIA driver {needed} or newer, {OR_CPU}")
+        return
+    if card := next(
+        (card for card in driver.working_cards if not cuda.runs(lock.architectures, card.capability)), None
+    ):
+        yield Problem("gpu.arch", f"{lock.name} has no code for {card.label}", f"Use a stack that has, {OR_CPU}")
+    if Version(driver.version) < Version(needed):
+        message = f"{lock.name} needs driver {needed} or newer, and the host has {driver.version}"
+        yield Problem("driver.version", message, f"Upgrade the driver to {needed} or newer, {OR_CPU}")
 
 
-def choose_stack(host: FleetHost, locks: list[Lock], snapshot: Snapshot) -> tuple[StackPlan, list[Problem]]:
-    """Name a stack even where there are problems, so that the rest of the plan can be shown."""
-    # A host keeps the stack that it has.
-    locks = [lock for lock in locks if snapshot.stack and lock.name == snapshot.stack.name] or locks
-    lock = next(
-        (lock for lock in locks if not (_system_problem(lock, snapshot) or _gpu_problem(lock, snapshot))), locks[0]
-    )
-    system, gpu = _system_problem(lock, snapshot), _gpu_problem(lock, snapshot)
+def _misfits(lock: Lock, snapshot: Snapshot, on_gpu: bool) -> list[Problem]:
+    return list(filter(None, [_system_problem(lock, snapshot), *(_gpu_problems(lock, snapshot) if on_gpu else ())]))
+
+
+def _nearest(locks: list[Lock], snapshot: Snapshot, on_gpu: bool) -> Lock:
+    """The first that fits. Failing that, the one that the smallest upgrade of the driver would make fit."""
+
+    def distance(lock: Lock) -> tuple[int, Version]:
+        checks = [problem.check for problem in _misfits(lock, snapshot, on_gpu)]
+        if checks == ["driver.version"]:
+            return 1, Version(_needed_driver(lock, snapshot))
+        return sum(2 for check in checks if check != "driver.version"), Version("0")
+
+    return min(locks, key=distance)
+
+
+def _device(host: FleetHost, gpu: Problem | None, snapshot: Snapshot) -> tuple[bool, str]:
+    """Whether it runs on its GPUs, and why."""
     specs = host.services.values()
-
     if host.settings.device == "cpu":
-        on_gpu, reason = False, 'the inventory has "device": "cpu"'
-    elif specs and not any(spec.gpu_request().count for spec in specs) and (gpu or not host.settings.deepspeed_ops):
-        on_gpu, reason = False, "its services need no GPU"
-    elif gpu is None:
-        on_gpu, reason = True, f"driver {snapshot.driver.version} and every card suit it"
-    else:
-        # A driver that breaks must not move a serving host onto its CPU.
-        was_on_gpu = snapshot.stack is not None and snapshot.stack.build.accelerator == "cuda"
-        on_gpu, reason = host.settings.device == "cuda" or was_on_gpu, gpu.message
+        return False, 'the inventory has "device": "cpu"'
+    if specs and not any(spec.gpu_request().count for spec in specs) and (gpu or not host.settings.deepspeed_ops):
+        return False, "its services need no GPU"
+    if gpu is None:
+        return True, f"driver {snapshot.driver.version}, glibc {snapshot.glibc} and every card suit it"
+    # A driver that breaks must not move a serving host onto its CPU.
+    was_on_gpu = snapshot.stack is not None and snapshot.stack.build.accelerator == "cuda"
+    return host.settings.device == "cuda" or was_on_gpu, gpu.message
 
-    problems = [problem for problem in (system, gpu if on_gpu else None) if problem]
-    chosen = host.settings.deepspeed_ops
-    ops = sorted(set(chosen)) if chosen is not None else ["fused_adam" if on_gpu else "cpu_adam"]
-    capabilities = sorted({card.capability for card in snapshot.driver.cards if on_gpu and not card.error})
-    build = Build(
-        accelerator="cuda" if on_gpu else "cpu",
-        ops=ops,
-        architectures=[f"{major}.{minor}" for major, minor in capabilities] if ops else [],
-        # These ops are compiled with -march=native.
-        cpu_type=snapshot.cpu_type if any(not on_gpu or op.startswith("cpu_") for op in ops) else None,
-    )
-    if absent := [op for op in ops if op not in lock.deepspeed_ops[build.accelerator]]:
-        message = f"{', '.join(absent)} cannot be built for device {build.accelerator}"
-        problems.append(Problem("extensions.abi", message, "Take it out of deepspeed_ops."))
-    return StackPlan(lock, build, reason), problems
+
+def choose_stack(
+    host: FleetHost, locks: list[Lock], automatic: list[Lock], snapshot: Snapshot
+) -> tuple[StackPlan, list[Problem]]:
+    """Name a stack even where there are problems, so that the rest of the plan can be shown."""
+    # By the release, since the record of a stack that is being rebuilt is missing.
+    present = snapshot.release.stack.rpartition("-")[0] if snapshot.release else None
+    kept = [lock for lock in locks if lock.name == present]
+    for_gpus = _nearest(kept or locks, snapshot, on_gpu=True)
+    on_gpu, reason = _device(host, next(_gpu_problems(for_gpus, snapshot), None), snapshot)
+    lock = _nearest(kept or locks, snapshot, on_gpu)
+
+    passed_over = {}
+    for other in (other for other in locks if other is not lock):
+        misfits = _misfits(other, snapshot, on_gpu)
+        if misfits:
+            passed_over[other.name] = "; ".join(problem.message for problem in misfits)
+        elif kept and (locks.index(other) < locks.index(lock) or _misfits(lock, snapshot, on_gpu)):
+            passed_over[other.name] = f'it suits, but the host keeps {lock.name} until it has "stack": "{other.name}"'
+        else:
+            passed_over[other.name] = f"{lock.name} is newer"
+
+    problems = _misfits(lock, snapshot, on_gpu)[:1]
+    if problems and (fitting := next((one for one in automatic if not _misfits(one, snapshot, on_gpu)), None)):
+        fix = f'{problems[0].fix} Or set "stack": "{fitting.name}", which suits this host.'
+        problems = [Problem(problems[0].check, problems[0].message, fix)]
+    build, omitted, op_problems = plan_ops(host, lock, snapshot, on_gpu)
+    return StackPlan(lock, build, reason, passed_over, omitted), problems or op_problems

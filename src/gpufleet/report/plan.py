@@ -7,8 +7,9 @@ from typing import Any
 from rich.text import Text
 
 from gpufleet.agent.common import Failure, mask_credentials
+from gpufleet.errors import Problem
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import Plan, Problem
+from gpufleet.plan.model import Plan
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import Placed, Process
 
@@ -49,10 +50,12 @@ def host_document(
         "stack": stack,
         "device": changes.stack.build.accelerator if changes else None,
         "reason": reason,
+        "passed_over": changes.stack.passed_over if changes else {},
         "services": [_service(service) for service in plan.services],
         "changes": list(changes.steps()) if changes and not problems else [],
         "problems": _notes(problems),
         "warnings": _notes(list(changes.missing_inputs()) if changes else []),
+        "notes": _notes(plan.notes),
     }
 
 
@@ -60,6 +63,8 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
     for name, host in hosts.items():
         what = f"stack {host['stack']} on {host['device']}" if host["device"] else "left alone"
         yield Text.assemble((name, "bold"), f": {what} ({host['reason']})")
+        for other, why in host["passed_over"].items():
+            yield Text(f"  not {other}: {hanging(why, 4)}", style="dim")
         for service in host["services"] if host["device"] else []:
             cards = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
             yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{cards}")
@@ -67,8 +72,10 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
         for label, style, notes in (
             ("REFUSED", "bold red", host["problems"]),
             ("WARN a deploy will stop here:", "yellow", host["warnings"]),
+            ("note:", "yellow", host["notes"]),
         ):
             for note in notes:
-                yield Text.assemble("  ", (label, style), " ", hanging(f"{note['message']}\nfix: {note['fix']}", 4))
+                fix = f"\nfix: {note['fix']}" if note["fix"] else ""
+                yield Text.assemble("  ", (label, style), " ", hanging(note["message"] + fix, 4))
         if host["device"] and not host["changes"] and not host["problems"]:
             yield Text("  no changes")

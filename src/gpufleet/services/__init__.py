@@ -2,7 +2,8 @@
 
 from gpufleet.services.base import Service
 from gpufleet.services.fastchat import Api, Controller, Web, Worker
+from gpufleet.services.mii import Mii
 from gpufleet.services.torchserve import TorchServe
 
 # In the order in which they start.
-KINDS: list[type[Service]] = [Controller, Api, Web, Worker, TorchServe]
+KINDS: list[type[Service]] = [Controller, Api, Web, Worker, TorchServe, Mii]

@@ -1,11 +1,14 @@
 """TorchServe model archives, and the workspace files that they are made from."""
 
 import json
+import posixpath
 import zipfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from gpufleet.agent.disk import digest_of, sha256_file
 
@@ -50,6 +53,16 @@ def version_in(archive: Path) -> str | None:
             return str(json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["modelVersion"])
     except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError):
         return None
+
+
+def settings_in(archive: Path) -> dict[str, Any]:
+    """Empty where there is no YAML that can be read. TorchServe too goes on without it."""
+    try:
+        with zipfile.ZipFile(archive) as content:
+            name = json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["configFile"]
+            return dict(yaml.safe_load(content.read(posixpath.normpath(name))))
+    except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError, yaml.YAMLError):
+        return {}
 
 
 @dataclass(frozen=True)

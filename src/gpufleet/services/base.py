@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from pydantic import model_validator
 
 from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
+from gpufleet.errors import Problem
 from gpufleet.fleet.settings import (
     Count,
     Gpus,
@@ -23,8 +25,11 @@ from gpufleet.fleet.settings import (
     Text,
     Variable,
 )
-from gpufleet.probe.snapshot import Card, Listener
+from gpufleet.probe.hardware import Card
+from gpufleet.probe.snapshot import Listener, MemoryLimit, ModelSize
 from gpufleet.services.archives import Archive
+from gpufleet.services.memory import Need
+from gpufleet.stacks.lock import Lock
 
 LOOPBACK = "127.0.0.1"
 RESERVED_VARIABLES = {
@@ -63,6 +68,8 @@ class Trial:
     timeout: int
     only_for: tuple[str, ...] = ()
     """A trial that loads a model names its checks, and runs only when one of them is asked for."""
+    with_hosts: tuple[str, ...] = ()
+    """All that take part in a trial that several hosts make together."""
 
     def to_json(self) -> dict[str, Any]:
         return {"action": self.action, "arguments": self.arguments, "timeout": self.timeout}
@@ -102,7 +109,10 @@ class Placed:
     maintenance: bool = False
     listener: Listener | None = None
     stack: Path = Path()
+    lock: Lock | None = None
     cards: list[Card] = field(default_factory=list)
+    sizes: dict[ModelRef, ModelSize] = field(default_factory=dict)
+    memory_limit: MemoryLimit | None = None
     process: Process | None = None
     callees: list[Placed] = field(default_factory=list, repr=False)
     callers: list[Placed] = field(default_factory=list, repr=False)
@@ -153,6 +163,11 @@ class Service(Settings):
     """What it logs each time that a worker of its own dies, while it stays up itself."""
     start_needs: ClassVar[tuple[str, ...]] = ()
     """Checks whose failure keeps it from opening its port."""
+    other_ports_bind: ClassVar[str] = LOOPBACK
+    extra: ClassVar[str | None] = None
+    """The optional part of a stack's lock that it needs."""
+    ops: ClassVar[tuple[str, ...]] = ()
+    """The ops of DeepSpeed that it loads on a GPU."""
 
     name: Name
     port: Port | None = None
@@ -198,12 +213,37 @@ class Service(Settings):
         """All its ports. For one that is not fixed, it gets the first free port from here upwards."""
         return {"port": self.port or self.default_port}
 
+    def port_offsets(self, key: str) -> Sequence[int]:
+        """For a port from which it counts further ones."""
+        return (0,)
+
+    def all_ports(self, ports: Mapping[str, int]) -> list[tuple[str, int]]:
+        return [(key, first + offset) for key, first in ports.items() for offset in self.port_offsets(key)]
+
     def listen_address(self) -> str | None:
         """Where clients from outside the fleet reach it."""
         return None
 
     def gpu_request(self) -> GpuRequest:
         return GpuRequest()
+
+    def unsuited(self, card: Card) -> str | None:
+        """Why it cannot run on a card that the stack has code for."""
+        return None
+
+    def objections(self, placed: Placed) -> Iterator[Problem]:
+        """Why it cannot run with the cards and the models that it was given."""
+        for card in placed.cards:
+            if reason := self.unsuited(card):
+                yield Problem("gpu.arch", f"{self.name} cannot run on {card.label}: {reason}", "Give it other cards.")
+                return
+
+    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
+        return Need.of_unknown_size(len(cards), "gpufleet has no estimate for its kind")
+
+    def memory_settings(self, placed: Placed) -> object:
+        """All that `memory_need` rests on in the inventory, as JSON."""
+        return None
 
     def model_refs(self) -> list[ModelRef]:
         return []

@@ -1,33 +1,29 @@
 """FastChat: the controller, its workers, the OpenAI API and the web UI."""
 
+import argparse
 import json
 import shlex
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from gpufleet.agent.trials.fastchat import CALL_SECONDS, REJOIN_SECONDS
 from gpufleet.errors import suggest
 from gpufleet.fleet.settings import (
     Address,
     Invalid,
-    ModelName,
-    ModelRef,
     Name,
-    Revision,
-    Seconds,
     Secret,
-    Settings,
     Text,
     is_loopback,
     matching,
 )
+from gpufleet.probe.hardware import Card
 from gpufleet.probe.snapshot import Listener
 from gpufleet.services.base import (
     LOOPBACK,
     Declared,
     Directory,
-    GpuService,
     Peer,
     Placed,
     Process,
@@ -36,6 +32,8 @@ from gpufleet.services.base import (
     gpu_variables,
     launcher,
 )
+from gpufleet.services.language import LanguageService
+from gpufleet.services.memory import Need, language_model
 
 LAUNCHER = "start_fastchat.py"
 # Upstream's 45 s would leave a restarted controller without workers for that long.
@@ -128,19 +126,17 @@ def _workers_under(controller: Declared, directory: Directory) -> list[Declared]
     return list(filter(belongs, directory[Worker]))
 
 
-class Sample(Settings):
-    """Any working language model can count on, whatever its language or chat template."""
-
-    prompt: Text = "11, 12, 13, 14, 15, 16,"
-    expect: Text | None = None
-    timeout: Seconds = 60
-
-    @property
-    def expected(self) -> str:
-        return self.expect if self.expect is not None else "" if "prompt" in self.model_fields_set else "17"
+def _load_options(args: list[str]) -> argparse.Namespace:
+    """Those of a worker's `args` that bear on its memory."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--dtype", "--max-gpu-memory", "--gptq-wbits", "--awq-wbits"):
+        parser.add_argument(flag, nargs="?")
+    for flag in ("--load-8bit", "--cpu-offloading", "--enable-exllama", "--enable-xft"):
+        parser.add_argument(flag, nargs="?", const=True)
+    return parser.parse_known_args(args)[0]
 
 
-class Worker(Member, GpuService):
+class Worker(Member, LanguageService):
     kind = "fastchat_worker"
     inventory_key = "fastchat_workers"
     several = True
@@ -158,19 +154,32 @@ class Worker(Member, GpuService):
         "--no-register": "",
     }
 
-    model: ModelName
-    revision: Revision = "main"
     model_names: Annotated[list[Annotated[Text, matching(r"[^,\s-][^,]*", "Use no comma.")]], Field(min_length=1)] = []
     conv_template: Name | None = None
-    sample: Sample = Sample()
 
-    @model_validator(mode="after")
-    def _valid_model(self) -> Self:
-        self.model_refs()[0].verify()
-        return self
+    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
+        given = _load_options(self.args)
+        if any([given.gptq_wbits, given.awq_wbits, given.cpu_offloading, given.enable_exllama, given.enable_xft]):
+            return Need.of_unknown_size(len(cards), "its args choose a loader of their own")
+        # FastChat loads float16 whatever the files hold, and compresses to 8 bits only on a single card.
+        width = 4 if given.dtype == "float32" else 2
+        return language_model(
+            self.size(placed),
+            len(cards),
+            split=len(cards),
+            weight_bytes=1 if given.load_8bit and len(cards) == 1 else width,
+            cache_bytes=width,
+            tokens=self.cache_tokens,
+            advice='Give it more or emptier cards, "args": ["--load-8bit"] on one card, or fewer cache_tokens.',
+        )
 
-    def model_refs(self) -> list[ModelRef]:
-        return [ModelRef(self.model, self.revision)]
+    def memory_settings(self, placed: Placed) -> object:
+        return [self.model, self.revision, self.cache_tokens, vars(_load_options(self.args))]
+
+    def _memory_flag(self, placed: Placed) -> list[str]:
+        """Without it, FastChat fills the first card to 85% and leaves it no room for its share of the KV cache."""
+        limit = placed.memory_limit.mib if placed.memory_limit else None
+        return ["--max-gpu-memory", f"{limit}MiB"] if limit and not _load_options(self.args).max_gpu_memory else []
 
     def served_names(self, managed: bool) -> list[str]:
         """Its own name, and FastChat's default, under which the workers of one model share the load."""
@@ -186,6 +195,7 @@ class Worker(Member, GpuService):
             *("--worker-address", placed.url, "--controller-address", controller_of(placed).url),
             *("--model-path", path, "--model-names", ",".join(self.served_names(managed=True))),
             *(("--device", "cuda", "--num-gpus", str(len(placed.cards))) if placed.cards else ("--device", "cpu")),
+            *self._memory_flag(placed),
             *(("--conv-template", self.conv_template) if self.conv_template else ()),
         ]
         env = {

@@ -1,136 +1,41 @@
 """TorchServe: several instances a host, each with its own ports, working directory and models."""
 
-import base64
 import json
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, model_validator
+import yaml
+from pydantic import Field, model_validator
 
-from gpufleet.errors import suggest
+from gpufleet.errors import Problem
 from gpufleet.fleet.settings import (
     Address,
-    Count,
     Invalid,
-    LocalPath,
-    ModelName,
     ModelRef,
     Name,
     Port,
-    Revision,
-    Seconds,
-    Settings,
     Text,
     in_workspace,
 )
-from gpufleet.services.archives import Archive, local_file, local_files, version_in
-from gpufleet.services.base import LOOPBACK, Declared, GpuService, Placed, Process, Trial, gpu_variables, launcher
+from gpufleet.probe.hardware import Card
+from gpufleet.services.archives import Archive, version_in
+from gpufleet.services.base import LOOPBACK, Declared, GpuService, Placed, Process, Trial, launcher
+from gpufleet.services.memory import Need
 from gpufleet.services.rendering import render
+from gpufleet.services.torchserve_gpus import Seating
+from gpufleet.services.torchserve_models import BUILT_VERSION, Model
 
 LAUNCHER = "start_torchserve.py"
+SEATING_LAUNCHER = "seat_torchserve.py"
 # Upstream's 60 minutes lock every client out an hour after the start.
 TOKEN_MINUTES = 10 * 365 * 24 * 60
-BUILT_VERSION = "1.0"
-OWN_HANDLERS = (
-    "base_handler",
-    "dali_image_classifier",
-    "image_classifier",
-    "image_segmenter",
-    "object_detector",
-    "text_classifier",
-    "vllm_handler",
-)
 RESERVED_PROPERTIES = re.compile(
     r"(grpc_)?(inference|management|metrics)_(address|port)|model_store|load_models|model_snapshot|models"
     r"|number_of_gpu|disable_token_authorization|enable_envvars_config"
 )
-
-
-class Sample(Settings):
-    """A request that the model must answer."""
-
-    text: Text | None = None
-    file: LocalPath | None = None
-    data: JsonValue = None
-    expect: Text = ""
-    timeout: Seconds = 60
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        return {"text": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _one_body(self) -> Self:
-        if [self.text, self.file, self.data].count(None) != 2:
-            raise Invalid("a sample has one body", "Give one of text, file, or data (which is sent as JSON).")
-        return self
-
-    def to_json(self, workspace: Path) -> dict[str, Any]:
-        if self.data is not None:
-            return {"json": self.data, "expect": self.expect, "timeout": self.timeout}
-        try:
-            body = in_workspace(workspace, self.file).read_bytes() if self.file else (self.text or "").encode()
-        except OSError as error:
-            raise Invalid(f"cannot read the sample {self.file}: {error.strerror}", "Put it in the workspace.") from None
-        return {"base64": base64.b64encode(body).decode(), "expect": self.expect, "timeout": self.timeout}
-
-
-class Model(Settings):
-    """A finished `archive`, or a `handler` and the files to build one from."""
-
-    archive: LocalPath | None = None
-    handler: LocalPath | None = None
-    serialized_file: LocalPath | None = None
-    model_file: LocalPath | None = None
-    extra_files: list[LocalPath] = []
-    model: ModelName | None = None
-    revision: Revision = "main"
-    config: dict[str, JsonValue] = {}
-    workers: Count | None = None
-    sample: Sample | None = None
-
-    @model_validator(mode="after")
-    def _archive_or_parts(self) -> Self:
-        parts = sorted(self.model_fields_set - {"archive", "workers", "sample"})
-        if self.archive and parts:
-            raise Invalid("a finished archive cannot take it", f"Remove archive or {parts[0]}.", key=parts[0])
-        if self.archive and not self.archive.endswith(".mar"):
-            raise Invalid("it is not a .mar file", "Build it in torch-model-archiver's default format.", key="archive")
-        if self.handler and not self.handler.endswith(".py") and self.handler not in OWN_HANDLERS:
-            fix = f"Give a .py file, or one of TorchServe's own. {suggest(self.handler, OWN_HANDLERS)}"
-            raise Invalid(f"unknown handler {self.handler!r}", fix, key="handler")
-        if "parallelType" in self.config:
-            raise Invalid(
-                "a parallel model would escape onto other services' GPUs", "Remove it.", "config.parallelType"
-            )
-        if self.ref:
-            self.ref.verify()
-        return self
-
-    @property
-    def ref(self) -> ModelRef | None:
-        return ModelRef(self.model, self.revision) if self.model else None
-
-    def as_archive(self, name: str, workspace: Path) -> Archive:
-        if self.archive:
-            return Archive(name, [local_file(in_workspace(workspace, self.archive), "model.mar")], None)
-        options = {"version": BUILT_VERSION, "handler": self.handler}
-        parts = [part for path in self.extra_files for part in local_files(in_workspace(workspace, path))]
-        handler = None if self.handler in OWN_HANDLERS else self.handler
-        for option, path in {
-            "handler": handler,
-            "serialized-file": self.serialized_file,
-            "model-file": self.model_file,
-        }.items():
-            if path:
-                parts.append(local_file(in_workspace(workspace, path)))
-                options[option] = parts[-1].path
-        return Archive(
-            name, parts, {"options": options, "config": self.config, "model": self.ref and self.ref.to_json()}
-        )
 
 
 class TorchServe(GpuService):
@@ -192,7 +97,17 @@ class TorchServe(GpuService):
     def archives(self, workspace: Path) -> list[Archive]:
         return [model.as_archive(name, workspace) for name, model in self.models.items()]
 
-    def _properties(self, placed: Placed) -> dict[str, object]:
+    def objections(self, placed: Placed) -> Iterator[Problem]:
+        return Seating(self.models, placed.cards, placed.workspace).problems(self.name)
+
+    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
+        return Seating(self.models, cards, placed.workspace).need(placed.sizes)
+
+    def memory_settings(self, placed: Placed) -> object:
+        fields = {"model", "revision", "config", "workers", "gpus"}
+        return {name: model.model_dump(include=fields) for name, model in self.models.items()}
+
+    def _properties(self, placed: Placed, seating: Seating) -> dict[str, object]:
         workers = {}
         for name, model in self.models.items():
             version = version_in(in_workspace(placed.workspace, model.archive)) if model.archive else BUILT_VERSION
@@ -206,11 +121,10 @@ class TorchServe(GpuService):
             "grpc_inference_port": placed.ports["grpc_port"],
             "grpc_management_address": LOOPBACK,
             "grpc_management_port": placed.ports["grpc_management_port"],
-            "model_store": placed.layout.archives,
+            "model_store": placed.work / "store" if seating.model_settings() else placed.layout.archives,
             "load_models": ",".join(f"{archive.name}={archive.file}" for archive in self.archives(placed.workspace)),
             **({"models": json.dumps(workers)} if workers else {}),
-            # A count of the visible cards, not a list of ids. Only 0 keeps it off them.
-            "number_of_gpu": len(placed.cards),
+            "number_of_gpu": seating.number_of_gpu,
             "default_workers_per_model": len(placed.cards) or 1,
             "default_startup_timeout": self.start_timeout,
             "disable_token_authorization": False,
@@ -224,19 +138,22 @@ class TorchServe(GpuService):
         }
 
     def describe(self, placed: Placed) -> Process:
-        return Process(
-            [
-                *(f"{placed.stack}/bin/python", f"{placed.files}/{LAUNCHER}", "--start", "--ncs"),
-                *("--ts-config", f"{placed.files}/config.properties", "--log-config", f"{placed.files}/log4j2.xml"),
-            ],
-            # TorchServe takes an empty CUDA_VISIBLE_DEVICES for every card.
-            gpu_variables(placed.cards) if placed.cards else {},
-            {
-                "config.properties": render("config.properties", properties=self._properties(placed)),
-                "log4j2.xml": render("log4j2.xml"),
-                LAUNCHER: launcher(LAUNCHER),
-            },
-        )
+        seating = Seating(self.models, placed.cards, placed.workspace)
+        program = [f"{placed.files}/{LAUNCHER}"]
+        files = {
+            "config.properties": render("config.properties", properties=self._properties(placed, seating)),
+            "log4j2.xml": render("log4j2.xml"),
+            LAUNCHER: launcher(LAUNCHER),
+        }
+        if settings := seating.model_settings():
+            program = [f"{placed.files}/{SEATING_LAUNCHER}", str(placed.layout.archives)]
+            files[SEATING_LAUNCHER] = launcher(SEATING_LAUNCHER)
+            files |= {
+                f"{name}.yaml": yaml.safe_dump(one, default_flow_style=None, sort_keys=False)
+                for name, one in settings.items()
+            }
+        options = ["--ts-config", f"{placed.files}/config.properties", "--log-config", f"{placed.files}/log4j2.xml"]
+        return Process([f"{placed.stack}/bin/python", *program, "--start", "--ncs", *options], seating.env, files)
 
     @staticmethod
     def _folder(placed: Placed) -> str | None:

@@ -1,0 +1,87 @@
+"""Whether a service's models fit the memory that others leave on its cards."""
+
+from dataclasses import dataclass
+
+from gpufleet.agent.disk import digest_of
+from gpufleet.errors import Problem
+from gpufleet.plan.occupancy import Occupancy
+from gpufleet.probe.hardware import Card, numbered
+from gpufleet.probe.snapshot import MemoryLimit
+from gpufleet.services.base import Placed
+from gpufleet.services.memory import Need, gib
+
+
+@dataclass(frozen=True)
+class Fit:
+    service: Placed
+    cards: list[Card]
+    need: Need
+    room: list[int]
+    """MiB on each card."""
+
+    @property
+    def spare(self) -> int:
+        return min(room - needed for room, needed in zip(self.room, self.need.mib, strict=True))
+
+    @property
+    def fails(self) -> bool:
+        """What is known of the need is too much already."""
+        return self.need.has_weights and self.spare < 0
+
+    def __str__(self) -> str:
+        needed, room = max(zip(self.need.mib, self.room, strict=True), key=lambda pair: pair[0] - pair[1])
+        amount = f"{'at least' if self.need.unknown else 'about'} {gib(needed)}"
+        where = f"each of {numbered(self.cards)}" if self.cards[1:] else numbered(self.cards)
+        return f"{self.service.name} needs {amount} on {where} ({self.need.parts}), and has room for {gib(room)}"
+
+    def problem(self, occupancy: Occupancy) -> Problem:
+        fix = f'{self.need.advice} If you know that it fits, add "gpu.memory" to ignore_checks.'
+        return Problem("gpu.memory", f"{self}{occupancy.table()}", fix)
+
+
+def _taken_by(other: Placed, card: Card, occupancy: Occupancy) -> int:
+    held = sum(process.mib or 0 for where, process in occupancy.processes_of(other) if where == card)
+    need = other.spec.memory_need(other, other.cards)
+    return need.mib[other.cards.index(card)] if need.has_weights and not need.unknown else held
+
+
+def fit_on(cards: list[Card], service: Placed, occupancy: Occupancy) -> Fit:
+    def room(card: Card) -> int:
+        sharers = [other for other in occupancy.services if other is not service and card in other.cards]
+        taken = occupancy.others_mib(card) + sum(_taken_by(other, card, occupancy) for other in sharers)
+        return max(0, card.total_mib - taken)
+
+    return Fit(service, cards, service.spec.memory_need(service, cards), list(map(room, cards)))
+
+
+def _basis(fit: Fit) -> str:
+    return digest_of([[card.uuid for card in fit.cards], fit.service.spec.memory_settings(fit.service)])
+
+
+def is_loaded(fit: Fit, occupancy: Occupancy) -> bool:
+    """It runs with this model on these cards, which says more than any estimate."""
+    before = occupancy.snapshot.remembered(fit.service.name)
+    if not fit.service.managed or not fit.service.listener or before is None:
+        return bool(fit.service.listener) and not fit.service.managed
+    if before.memory_limit is None:
+        return before.gpus == [card.uuid for card in fit.cards]
+    return before.memory_limit.basis == _basis(fit)
+
+
+def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
+    """The MiB of weights that each card can take.
+
+    A service keeps its limit while that works, or any change in what others use would restart it.
+    """
+    before = occupancy.snapshot.remembered(fit.service.name)
+    seen = occupancy.snapshot.services.get(fit.service.name)
+    if (
+        before
+        and before.memory_limit
+        and before.memory_limit.basis == _basis(fit)
+        and seen
+        and (fit.service.listener or not seen.exits)
+    ):
+        return before.memory_limit
+    known = fit.need.has_weights and not fit.need.unknown and not fit.fails
+    return MemoryLimit(basis=_basis(fit), mib=min(fit.room) - fit.need.beside_weights if known else None)

@@ -1,0 +1,72 @@
+"""Who holds each card."""
+
+from gpufleet.probe.hardware import Card, GpuProcess
+from gpufleet.probe.snapshot import Snapshot
+from gpufleet.services.base import Placed
+
+# An idle card shows a few hundred MiB for the driver, or a little more for a desktop.
+IDLE_SHARE = 0.1
+
+
+def is_idle(card: Card) -> bool:
+    return not card.processes and card.used_mib < IDLE_SHARE * card.total_mib
+
+
+class Occupancy:
+    def __init__(self, snapshot: Snapshot, services: list[Placed]) -> None:
+        self.snapshot = snapshot
+        self.services = services
+        self._roots = {seen.pid: name for name, seen in snapshot.services.items() if seen.pid}
+        self._roots |= {one.listener.pid: one.name for one in services if one.listener and one.listener.pid}
+
+    def owner(self, process: GpuProcess) -> str | None:
+        """The service that started it."""
+        folder, _, name = (process.service or "").rpartition("/")
+        if folder == str(self.snapshot.layout.var):
+            return name
+        return next((self._roots[pid] for pid in process.lineage if pid in self._roots), None)
+
+    def processes_of(self, service: Placed) -> list[tuple[Card, GpuProcess]]:
+        found = [(card, process) for card in self.snapshot.driver.cards for process in card.processes or []]
+        return [(card, process) for card, process in found if self.owner(process) == service.name]
+
+    def _hosts_ours(self, card: Card) -> bool:
+        released = self.snapshot.release.services if self.snapshot.release else []
+        running = {name for name, seen in self.snapshot.services.items() if seen.state != "stopped"}
+        return any(card.uuid in one.gpus and one.name in running for one in released) or any(
+            card in one.cards and one.listener and not one.managed for one in self.services
+        )
+
+    def _may_hide_ours(self, card: Card) -> bool:
+        """A service runs on it, yet no process is traced to one. Then what has no known owner counts as ours."""
+        return self._hosts_ours(card) and not any(map(self.owner, card.processes or []))
+
+    def strangers(self, card: Card) -> list[GpuProcess]:
+        hidden = self._may_hide_ours(card)
+        return [one for one in card.processes or [] if not self.owner(one) and (one.lineage or not hidden)]
+
+    def others_mib(self, card: Card) -> int:
+        """What would stay in use if all the services stopped."""
+        if self._may_hide_ours(card):
+            return sum(process.mib or 0 for process in self.strangers(card))
+        ours = sum(process.mib or 0 for process in card.processes or [] if self.owner(process))
+        return max(card.used_mib - ours, sum(process.mib or 0 for process in self.strangers(card)))
+
+    def is_free(self, card: Card) -> bool:
+        return not self.strangers(card) and self.others_mib(card) < IDLE_SHARE * card.total_mib
+
+    def _row(self, card: Card) -> str:
+        if card.error:
+            return card.error
+        facts = [card.name, f"{card.used_mib} of {card.total_mib} MiB used"]
+        facts += ["in MIG mode"] * card.mig + [f"{card.ecc_errors} uncorrected ECC errors"] * bool(card.ecc_errors)
+        holders = [
+            f"{self.owner(one)} (pid {one.pid})" if self.owner(one) else str(one) for one in card.processes or []
+        ]
+        facts += [f"held by {' and '.join(holders)}"] * bool(holders)
+        given = [service.name for service in self.services if card in service.cards]
+        facts += [f"given to {' and '.join(given)}"] * bool(given)
+        return ", ".join(facts)
+
+    def table(self) -> str:
+        return "".join(f"\n  GPU {card.index}: {self._row(card)}" for card in self.snapshot.driver.cards)

@@ -1,0 +1,73 @@
+"""Runs DeepSpeed-MII 0.3 as one service: start_mii.py CONFIG SECONDS.
+
+mii.serve waits for its ranks without a deadline, and leaves its children running whether it returns or raises.
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+OWNER = "GPUFLEET_SERVICE"
+STOP_SECONDS = 10
+
+
+def own_processes() -> list[psutil.Process]:
+    """By the variable that they inherit, since the ranks may have lost their parent."""
+    spared = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid not in spared and process.environ().get(OWNER) == os.environ[OWNER]:
+                found.append(process)
+    return found
+
+
+def stop_children() -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        children = own_processes()
+        for child in children:
+            with suppress(psutil.Error):
+                child.send_signal(number)
+        psutil.wait_procs(children, STOP_SECONDS)
+
+
+def serve(config: str, seconds: int) -> None:
+    def too_late(*_: object) -> None:
+        raise SystemExit(f"TimeoutError: MII's ranks did not start within {seconds} s (`start_timeout`)")
+
+    signal.signal(signal.SIGALRM, too_late)
+    signal.alarm(seconds)
+    import mii
+
+    mii.serve(**json.loads(Path(config).read_text()))
+    signal.alarm(0)
+    pid, status = os.wait()
+    raise RuntimeError(f"a part of MII (pid {pid}) ended with status {os.waitstatus_to_exitcode(status)}")
+
+
+def main() -> None:
+    print("gpufleet: starting DeepSpeed-MII")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    stop_children()  # those of a launcher that was killed
+    status = 1
+    try:
+        serve(sys.argv[1], int(sys.argv[2]))
+    except SystemExit as stop:
+        status = int(bool(stop.code))
+        print(stop.code or "stopping")
+    except Exception:
+        traceback.print_exc()
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    stop_children()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

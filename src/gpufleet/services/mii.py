@@ -1,0 +1,189 @@
+"""DeepSpeed-MII: ranks on the cards, a load balancer before them, and a REST gateway before that."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from packaging.version import Version
+from pydantic import JsonValue, model_validator
+
+from gpufleet.agent.trials.fastchat import CALL_SECONDS
+from gpufleet.errors import Problem, suggest
+from gpufleet.fleet.settings import Address, Count, Invalid, Port, is_loopback
+from gpufleet.probe.hardware import Card
+from gpufleet.probe.snapshot import Listener
+from gpufleet.services.base import LOOPBACK, Placed, Process, Trial, launcher
+from gpufleet.services.language import LanguageService
+from gpufleet.services.memory import Need, language_model
+
+LAUNCHER = "start_mii.py"
+# As DeepSpeed's inference/v2/engine_factory.py has them, each with the first of our releases that does.
+FAMILIES = dict.fromkeys(
+    ("falcon", "llama", "mistral", "mixtral", "opt", "phi", "phi3", "qwen", "qwen2", "qwen2_moe"), "0"
+) | {"exaone4": "0.20.3"}
+# What mii.serve takes that gpufleet does not decide.
+OPTIONS = (
+    "inference_engine_config",
+    "max_length",
+    "profile_model_time",
+    "quantization_mode",
+    "restful_processes",
+    "sync_debug",
+    "tokenizer",
+)
+DEFAULT_PORTS = {"port": 51080, "grpc_port": 50050, "zmq_port": 25555, "torch_port": 29500}
+
+
+class Mii(LanguageService):
+    kind = inventory_key = extra = "mii"
+    default_port = DEFAULT_PORTS["port"]
+    other_ports_bind = "0.0.0.0"
+    # Only MoE models load cutlass_ops, but a model's family may be unknown until the stack is there to download it.
+    ops = ("cutlass_ops", "inference_core_ops", "ragged_device_ops", "ragged_ops")
+
+    listen: Address = LOOPBACK
+    replicas: Count = 1
+    grpc_port: Port | None = None
+    zmq_port: Port | None = None
+    torch_port: Port | None = None
+    config: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.args:
+            raise Invalid("MII has no command line", "Give its options in config.", key="args")
+        for key in self.config.keys() - set(OPTIONS):
+            raise Invalid("gpufleet decides this, or MII has no such option", suggest(key, OPTIONS), f"config.{key}")
+        if self.gpu_request().count % self.replicas:
+            raise Invalid("the cards cannot be divided among them", "Give each replica as many cards.", key="replicas")
+        for key, port in self.all_ports(self.fixed_ports()):
+            if port > 65535:
+                raise Invalid(f"MII would count on from it to {port}", "Give a lower port.", key=key)
+        return self
+
+    @property
+    def _ranks(self) -> int:
+        """Of one replica."""
+        return self.gpu_request().count // self.replicas
+
+    def fixed_ports(self) -> dict[str, int]:
+        return {key: port for key in DEFAULT_PORTS if (port := getattr(self, key))}
+
+    def wanted_ports(self) -> dict[str, int]:
+        return DEFAULT_PORTS | self.fixed_ports()
+
+    def port_offsets(self, key: str) -> Sequence[int]:
+        """The balancer's port is followed by one for each rank."""
+        counted = {
+            "grpc_port": range(self.gpu_request().count + 1),
+            "zmq_port": range(self.replicas),
+            "torch_port": range(0, 100 * self.replicas, 100),
+        }
+        return counted.get(key, (0,))
+
+    def listen_address(self) -> str:
+        return self.listen
+
+    def exposure(self, listener: Listener, status: int) -> str | None:
+        return (
+            None
+            if is_loopback(listener.address)
+            else f"its REST gateway, /terminate too, is open on {listener.address} with no key"
+        )
+
+    def unsuited(self, card: Card) -> str | None:
+        if card.capability[0] in (8, 9):
+            return None
+        return "MII's prebuilt kernels are for compute capability 8.0 to 9.0"
+
+    def objections(self, placed: Placed) -> Iterator[Problem]:
+        yield from super().objections(placed)
+        size, instead = self.size(placed), "Serve this model with a FastChat worker."
+        families = [
+            name
+            for name, first in FAMILIES.items()
+            if placed.lock and Version(placed.lock.version_of("deepspeed") or "0") >= Version(first)
+        ]
+        if not placed.cards:
+            yield Problem(
+                "mii.generate", f"{self.name}: MII cannot serve on a CPU", f"Give the host a GPU. Or: {instead}"
+            )
+        if size.family and size.family not in families:
+            message = f"{self.name}: MII does not serve {size.family} models, only {', '.join(families)}"
+            yield Problem("mii.generate", message, instead)
+        elif size.heads % self._ranks:
+            message = f"{self.name}: the model's {size.heads} attention heads cannot be split over {self._ranks} cards"
+            yield Problem("mii.generate", message, "Change the number of its cards, or of replicas.")
+
+    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
+        return language_model(
+            self.size(placed),
+            len(cards),
+            split=self._ranks,
+            weight_bytes=6 / 8 if self.config.get("quantization_mode") == "wf6af16" else 2,
+            cache_bytes=2,
+            tokens=self.cache_tokens,
+            advice="Give each replica more or emptier cards, or fewer cache_tokens.",
+        )
+
+    def memory_settings(self, placed: Placed) -> object:
+        return self.model_dump(include={"model", "revision", "cache_tokens", "replicas", "config"})
+
+    def _options(self, placed: Placed) -> dict[str, Any]:
+        ids = [card.index for card in placed.cards]
+        return {
+            "model_name_or_path": str(placed.layout.model(self.model, self.revision)),
+            "deployment_name": self.name,
+            "tensor_parallel": self._ranks,
+            "replica_num": self.replicas,
+            # Physical ids: MII discards CUDA_VISIBLE_DEVICES.
+            "device_map": {
+                "localhost": [ids[first : first + self._ranks] for first in range(0, len(ids), self._ranks)]
+            },
+            "hostfile": f"{placed.files}/hostfile",
+            "port_number": placed.ports["grpc_port"],
+            "zmq_port_number": placed.ports["zmq_port"],
+            "torch_dist_port": placed.ports["torch_port"],
+            "enable_restful_api": True,
+            "restful_api_host": placed.bind,
+            "restful_api_port": placed.port,
+            **self.config,
+        }
+
+    def describe(self, placed: Placed) -> Process:
+        return Process(
+            [
+                f"{placed.stack}/bin/python",
+                f"{placed.files}/{LAUNCHER}",
+                f"{placed.files}/mii.json",
+                str(self.start_timeout),
+            ],
+            {
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+                "MII_CACHE_PATH": f"{placed.work}/mii",
+                "TMPDIR": str(placed.work),
+                "HF_HUB_OFFLINE": "1",
+            },
+            {
+                "mii.json": json.dumps(self._options(placed), indent=1) + "\n",
+                "hostfile": f"localhost slots={max((card.index for card in placed.cards), default=0) + 1}\n",
+                LAUNCHER: launcher(LAUNCHER),
+            },
+        )
+
+    def _generation(self, placed: Placed, only_for: tuple[str, ...] = ()) -> Trial:
+        arguments = {"url": f"{placed.url}/mii/{self.name}", "prompt": self.sample.prompt}
+        return Trial(placed.host, "mii.generate", arguments, self.sample.timeout, only_for)
+
+    def ready_trials(self, placed: Placed) -> list[Trial]:
+        return [self._generation(placed)]
+
+    def trials(self, placed: Placed) -> dict[str, Trial]:
+        answers = Trial(placed.host, "web.answers", {"url": f"{placed.url}/healthz", "statuses": [200]}, CALL_SECONDS)
+        return {"answers": answers, "generate": self._generation(placed, ("mii.generate",))} if placed.listener else {}
+
+    def example(self, placed: Placed, key_command: str) -> tuple[str, list[str]] | None:
+        body = json.dumps({"prompts": ["The capital of France is"], "max_new_tokens": 20})
+        words = [f"{placed.url}/mii/{self.name}", "-H", "Content-Type: application/json", "-d", body]
+        return f"Generate with {self.name}", list(map(shlex.quote, words))
