@@ -160,12 +160,6 @@ def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
             yield fail(f"{service.name} runs, but {controller.label} does not list it", fix=host.restart(service))
 
 
-def _is_rubbish(text: str) -> bool:
-    """NaN weights and broken copies between cards give one token over and over, or no letters at all."""
-    squeezed = "".join(text.split())
-    return not re.search(r"[^\W_]", squeezed) or re.fullmatch(r"(.{1,20}?)\1{5,}", squeezed) is not None
-
-
 def _worker_generates(host: Host, worker: Placed) -> Finding:
     assert isinstance(worker.spec, Worker)
     sample, result = worker.spec.sample, host.trial(worker, "generate")
@@ -175,8 +169,8 @@ def _worker_generates(host: Host, worker: Placed) -> Finding:
         )
         message = f"{worker.name} does not finish a stream: {result['error']}"
         return blocked(cause) if cause else fail(message, fix=f"See why: {host.read_log(worker)}")
-    if _is_rubbish(result["text"]) or sample.expected not in result["text"]:
-        if cause := host.fault(worker, "model.files"):
+    if not sample.accepts(result["text"]):
+        if cause := host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
             return blocked(cause)
         message = f"{worker.name} answers with rubbish: {sample.prompt!r} was continued with {result['text']!r}"
         return fail(

@@ -41,7 +41,7 @@ def is_up(host: Host, service: Placed) -> Iterator[Finding]:
     if seen and seen.state == "stopped":
         yield fail(f"{service.name} is stopped", fix=host.restart(service))
     elif down := _why_down(host, service):
-        cause = host.fault(service, "stack.packages", "model.files", *service.spec.start_needs)
+        cause = host.fault(service, "stack.packages", "model.files", "gpu.compute", *service.spec.start_needs)
         yield blocked(cause) if cause else down
     elif seen and seen.exits:
         message = f"{service.name} runs again, but it died in the last ten minutes ({seen.exits[-1]})"

@@ -1,4 +1,4 @@
-"""The installed packages, and DeepSpeed's built ops."""
+"""The installed packages."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpufleet.agent.fingerprint import RECORD
-from gpufleet.probe.snapshot import Environment, Extensions, Proof
+from gpufleet.probe.snapshot import Environment, Proof
 from gpufleet.validation import Finding, Host, check, fail, ok, skip
 from gpufleet.validation.registry import PLAN
 
@@ -68,33 +68,3 @@ def packages_equal_lock(host: Host) -> Iterator[Finding]:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"
         )
-
-
-def _mismatch(found: Extensions) -> str | None:
-    """DeepSpeed's own rule: the same minor version of torch and, on GPUs, of CUDA."""
-    if found.built_for_torch.split(".")[:2] != found.torch.split(".")[:2]:
-        return f"were built for torch {found.built_for_torch}, but torch is {found.torch}"
-    if found.accelerator == "cuda" and found.built_for_cuda.split(".")[:2] != found.torch_cuda.split(".")[:2]:
-        return f"were built for CUDA {found.built_for_cuda}, but torch has CUDA {found.torch_cuda or 'none'}"
-    return None
-
-
-@check("extensions.abi", needs=["stack.packages"], reads=["stack", "environment"])
-def ops_load(host: Host) -> Iterator[Finding]:
-    """The built ops load in this torch."""
-    stack, planned = host.snapshot.stack, host.plan.stack
-    where = stack or host.snapshot.environment
-    found, proof = (where.extensions, where.proof) if where else (None, None)
-    fix = host.deploy_again() if planned else "Install DeepSpeed again, so that its ops are built for this torch."
-    if stack and planned and stack.build != planned.build:
-        built, wanted = stack.build.model_dump(), planned.build.model_dump()
-        differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
-        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix)
-    elif found is None or not found.ops:
-        yield skip("there are no prebuilt ops")
-    elif mismatch := _mismatch(found):
-        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix)
-    elif proof and proof.ops:
-        yield fail("; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items()), fix=fix)
-    else:
-        yield ok(f"{', '.join(found.ops)}: built for torch {found.built_for_torch}{', and loaded' * bool(proof)}")

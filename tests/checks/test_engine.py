@@ -4,7 +4,7 @@ from gpufleet.errors import UsageError
 from gpufleet.report.findings import findings_text
 from gpufleet.validation.findings import all_well
 from gpufleet.validation.registry import load_checks, select_checks
-from tests.paper import PaperFleet, bare
+from tests.paper import WORKER, PaperFleet, bare, driver, sized, three_hosts
 from tests.support import ROOT
 
 SITE_CHECK = """
@@ -22,10 +22,11 @@ def with_site_check(folder, check_id="site.rack", message="host.name"):
     return folder
 
 
-def test_every_check_passes_on_a_healthy_fleet(paper):
-    findings = paper.findings()
+def test_every_check_passes_on_a_healthy_fleet():
+    hosts = three_hosts() | {"gpu": {"mii": [WORKER | {"gpu_count": 2}]}}
+    findings = PaperFleet(hosts, driver=driver([0, 0]), models=sized()).findings(deep=True)
     assert {finding.check for finding in findings if finding.status == "pass"} == set(load_checks(ROOT))
-    assert [finding.status for finding in findings if finding.status != "pass"] == ["skip"] * 12
+    assert [finding.status for finding in findings if finding.status != "pass"] == ["skip"] * 46
 
 
 def test_the_manual_lists_every_check():

@@ -71,7 +71,7 @@ def unmanaged(torch="2.14.1", **extensions):
 
 
 def test_an_unmanaged_environment():
-    assert [finding.status for finding in unmanaged().findings(only="stack,extensions")] == ["pass", "pass"]
+    assert [finding.status for finding in unmanaged().findings(only="stack,extensions.abi")] == ["pass", "pass"]
     assert "deepspeed needs torch>=2, which is 1.13" in unmanaged("1.13").only_fault("fail", "h", "stack.packages")
     assert "built for torch 2.1," in unmanaged(built_for_torch="2.1").only_fault("fail", "h", "extensions.abi")
     unmanaged(accelerator="cuda", built_for_cuda="12.1").only_fault("fail", "h", "extensions.abi")

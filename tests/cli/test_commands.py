@@ -105,7 +105,7 @@ def test_a_missing_secret_stops_the_deploy_before_any_change(workspace, local):
 def test_a_bundle_that_was_never_made_is_a_warning_in_plan_and_stops_a_deploy(workspace, local):
     workspace.write({"@local": local | {"bundle": "bundle"}})
     assert "lacks org/model@main" in workspace.run("invoke", "plan").stdout
-    assert "Run `invoke bundle`" in workspace.run("invoke", "deploy", status=1).stderr
+    assert "Run `invoke bundle --stack cu130`" in workspace.run("invoke", "deploy", status=1).stderr
     assert not (workspace.path / "prefix").exists()
 
 

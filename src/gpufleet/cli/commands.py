@@ -27,6 +27,7 @@ INVENTORY = Option("inventory", "the inventory file", DEFAULT_INVENTORY)
 HOSTS = (INVENTORY, Option("limit", "only these hosts, groups or patterns, separated by commas"))
 FORMAT = Option("format", "text for people, or json", "text", ("text", "json"))
 TIMEOUT = Option("timeout", "the seconds that each host has to answer", 30)
+OUTPUT = Option("output", "write it to this file")
 SERVICE = Option("service", "only the service of this name")
 
 COMMANDS = (
@@ -41,10 +42,10 @@ COMMANDS = (
         (
             *HOSTS,
             Option("only", "check ids or prefixes, separated by commas"),
-            Option("deep", "also import the packages, load the ops, and checksum every file", False),
+            Option("deep", "also checksum every file, build an extension, compute on the cards, and all-reduce", False),
             Option("strict", "exit 1 on a warning or an unknown too", False),
             FORMAT,
-            Option("output", "write the report to this file"),
+            OUTPUT,
             TIMEOUT,
         ),
     ),
@@ -67,9 +68,23 @@ COMMANDS = (
         "bundle",
         "bundling",
         "Gather packages and models for hosts without internet.",
-        (*HOSTS, Option("output", "the folder to fill (default: each host's `bundle`, or ./bundle)")),
+        (
+            *HOSTS,
+            Option("output", "the folder to fill (default: each host's `bundle`, or ./bundle)"),
+            Option("stack", 'the stacks to gather for "auto" hosts, separated by commas (default: the newest)'),
+        ),
     ),
-    Command("lock", "workspace", "Resolve recipes into stacks/NAME.lock.json.", (Option("stack", "only this stack"),)),
+    Command(
+        "lock",
+        "locking",
+        "Resolve recipes into stacks/NAME.lock.json, or derive a new stack.",
+        (
+            Option("stack", "only this stack, or the name of the new one"),
+            Option("base", "derive the new stack from this one"),
+            Option("add", "its further packages and other pins, separated by spaces"),
+        ),
+    ),
+    Command("hostfile", "launching", "Print a hostfile for the deepspeed launcher.", (*HOSTS, OUTPUT, TIMEOUT)),
     Command("init", "workspace", "Write a new workspace.", (Option("directory", "where", positional=True),)),
     Command(
         "test",
@@ -77,7 +92,7 @@ COMMANDS = (
         "Run gpufleet's own tests, in a clone.",
         (
             Option("quick", "only those that install no stack and need no root", False),
-            Option("slow", "also the GPU op build and other slow tests", False),
+            Option("slow", "also the other stacks, the GPU op builds and other slow tests", False),
         ),
     ),
 )

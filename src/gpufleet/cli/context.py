@@ -15,6 +15,7 @@ from gpufleet.fleet.inventory import host_data, load_state, select
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
 from gpufleet.probe.remote import Remote
+from gpufleet.probe.sizing import learn_sizes
 from gpufleet.probe.survey import PROBE_SECONDS, survey
 from gpufleet.report.terminal import printable
 from gpufleet.validation.registry import known_ids, load_checks
@@ -35,15 +36,21 @@ class Context:
             )
         self.limit = LOCAL if local_only else limit
         self.hosts = select(state.inventory, self.limit)
+        # The hosts that --deep joins in one all-reduce have the same entry.
+        self.teams = {host.name: () if self.limit else tuple(sorted(host.groups)) for host in state.inventory}
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
         hub = gevent.get_hub()
         hub.NOT_ERROR = (*hub.NOT_ERROR, KeyboardInterrupt)
 
-    def plan(self, timeout: float = PROBE_SECONDS, with_peers: bool = True) -> tuple[Plan, dict[str, Failure]]:
+    def plan(
+        self, timeout: float = PROBE_SECONDS, with_peers: bool = True, with_sizes: bool = False
+    ) -> tuple[Plan, dict[str, Failure]]:
         """The plan, and why each of the chosen hosts that has no snapshot has none."""
         names = self.fleet.with_addressed(self.hosts) if with_peers else self.hosts
         snapshots, failures = survey(self.fleet, self.remotes, names, timeout)
+        if with_sizes:
+            learn_sizes(self.fleet, {name: snapshots[name] for name in self.hosts if name in snapshots})
         return make_plan(self.fleet, snapshots), {name: failures[name] for name in self.hosts if name in failures}
 
 

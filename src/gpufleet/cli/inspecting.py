@@ -16,7 +16,7 @@ from gpufleet.validation.registry import select_checks
 
 
 def show_plan(context: Context, format: str = "text", timeout: float = PROBE_SECONDS) -> int:
-    plans, failures = context.plan(timeout)
+    plans, failures = context.plan(timeout, with_sizes=True)
     hosts = {
         name: host_document(plans, name, context.hosts, failures.get(name), context.workspace) for name in context.hosts
     }
@@ -41,7 +41,8 @@ def show_validation(
     if output and not Path(output).resolve().parent.is_dir():
         raise UsageError(f"cannot write {output}: its folder does not exist")
     with redirect_stdout(sys.stderr):
-        findings = run.validate(context.fleet, context.remotes, context.checks, context.hosts, selected, deep, timeout)
+        teams = {name: context.teams[name] for name in context.hosts}
+        findings = run.validate(context.fleet, context.remotes, context.checks, teams, selected, deep, timeout)
     ok = all_well(findings, strict)
     show(as_json(findings_document(findings, ok)) if format == "json" else findings_text(findings, ok), output)
     return int(not ok)

@@ -7,7 +7,7 @@ from typing import Any
 from gpufleet.agent.common import Failure
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan
-from gpufleet.services.base import Placed
+from gpufleet.services.base import Placed, Trial
 from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
 from gpufleet.validation.host import Host, Untried
 from gpufleet.validation.registry import PLAN, Check
@@ -15,7 +15,8 @@ from gpufleet.validation.registry import PLAN, Check
 REACHABLE = "host.reachable"
 IGNORED = skip("the inventory ignores it")
 
-TrialResults = Mapping[tuple[Placed, str], dict[str, Any]]
+# A service or a host's name, and a label.
+TrialKey = tuple[Placed | str, str]
 
 
 @dataclass
@@ -24,7 +25,9 @@ class Validation:
     plan: Plan
     checks: Mapping[str, Check]
     unreachable: Mapping[str, Failure]
-    trials: TrialResults
+    results: Mapping[TrialKey, dict[str, Any]]
+    trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
+    deep: bool = False
     _outcomes: dict[tuple[str, str, Placed | None], list[Finding]] = field(default_factory=dict)
 
     def findings(self, hosts: Collection[str], selected: Collection[str]) -> list[Finding]:
@@ -58,8 +61,10 @@ class Validation:
         return None
 
     def _of_host(self, name: str, selected: Collection[str]) -> Iterator[Finding]:
-        yield from (refusal for refusal in self._refusals(name) if refusal.check in selected)
-        for check in (check for check in self.checks.values() if check.id in selected):
+        refusals = [refusal for refusal in self._refusals(name) if refusal.check in selected]
+        yield from refusals
+        refused = {refusal.check for refusal in refusals}
+        for check in (check for check in self.checks.values() if check.id in selected and check.id not in refused):
             services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
             subjects: list[Placed | None] = [*services, None] if check.on_host else [*services]
             found = [finding for subject in subjects for finding in self._outcome(name, check, subject)]
@@ -96,6 +101,10 @@ class Validation:
             return [blocked(cause) if cause else skip("the host does not answer")]
         if plan.snapshot is None:
             return [unknown("the host was not examined")]
+        if refusals := [refusal for refusal in self._refusals(name) if refusal.check == check.id]:
+            return refusals
+        if check.deep and not self.deep:
+            return [skip("it runs only with --deep")]
         if cause := self.fault(name, service, check.needs):
             return [blocked(cause)]
         for part in check.reads:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpufleet.plan.model import HostPlan
+from gpufleet.plan.occupancy import Occupancy
 from gpufleet.probe.snapshot import Snapshot
-from gpufleet.services.base import Placed
+from gpufleet.services.base import Placed, Trial
 from gpufleet.validation.findings import Finding
 
 if TYPE_CHECKING:
@@ -26,20 +28,30 @@ class Host:
         self.plan = plan
         self.snapshot = snapshot
 
-    def tried(self, service: Placed, label: str) -> dict[str, Any] | None:
-        """A trial's result, if it was made. Its `error` is None if all went well."""
-        return self._validation.trials.get((service, label))
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        return Occupancy(self.snapshot, self.plan.services)
 
-    def trial(self, service: Placed, label: str) -> dict[str, Any]:
+    def tried(self, subject: Placed | str, label: str) -> dict[str, Any] | None:
+        """The result of a service's or a host's trial, if it was made. Its `error` is None if all went well."""
+        return self._validation.results.get((subject, label))
+
+    def trial(self, subject: Placed | str, label: str) -> dict[str, Any]:
         """As `tried`, but a trial that was not made leaves the check unknown."""
-        result = self.tried(service, label)
+        result = self.tried(subject, label)
         if result is None:
-            raise Untried(f"{service.name}: it could not be tried")
+            raise Untried(f"{subject if isinstance(subject, str) else subject.name}: it could not be tried")
         return result
 
-    def fault(self, service: Placed, *check_ids: str) -> Finding | None:
-        """The failure behind the first of those checks that does not hold, for a service of any host."""
-        return self._validation.fault(service.host, service, check_ids)
+    def request(self, label: str) -> Trial | None:
+        """What this host was asked to try."""
+        return self._validation.trials.get((self.name, label))
+
+    def fault(self, subject: Placed | str, *check_ids: str) -> Finding | None:
+        """The failure behind the first of those checks that does not hold, for any host or a service of one."""
+        if isinstance(subject, str):
+            return self._validation.fault(subject, None, check_ids)
+        return self._validation.fault(subject.host, subject, check_ids)
 
     def deploy_again(self) -> str:
         return f"invoke deploy --limit {self.name}"

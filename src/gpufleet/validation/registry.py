@@ -23,12 +23,8 @@ RESERVED_IDS = frozenset(
     f"{subject}.{name}"
     for subject, names in {
         "host": "memory shm limits address",
-        "driver": "module libraries version fabric-manager persistence",
-        "gpu": "count health throttle links arch ids memory compute p2p",
-        "toolkit": "files version compiler",
-        "extensions": "locks build",
-        "mii": "generate",
-        "network": "collective",
+        "driver": "module libraries fabric-manager persistence",
+        "gpu": "count health throttle links",
     }.items()
     for name in names.split()
 )
@@ -41,6 +37,7 @@ class Check:
     reads: Sequence[str]
     kinds: tuple[type[Service], ...]
     summary: str
+    deep: bool
     on_service: Callable[..., Iterable[Finding]] | None = None
     on_host: Callable[..., Iterable[Finding]] | None = None
 
@@ -51,18 +48,24 @@ class Check:
 
 
 def check(
-    check_id: str, *, needs: Sequence[str] = (), reads: Sequence[str] = (), services: Sequence[type[Service]] = ()
+    check_id: str,
+    *,
+    needs: Sequence[str] = (),
+    reads: Sequence[str] = (),
+    services: Sequence[type[Service]] = (),
+    deep: bool = False,
 ) -> Callable[[Callable[..., Iterable[Finding]]], Check]:
     """Make a check of `function(host)` or, with `services`, of `function(host, service)` for each of those kinds.
 
     It is skipped if a check in `needs` failed for the same host or service, and unknown if the probe could not
     read a part of the snapshot in `reads`. If it yields nothing it passes, with its docstring's first line.
+    With `deep`, it runs only under --deep.
     """
 
     def register(function: Callable[..., Iterable[Finding]]) -> Check:
         summary = (function.__doc__ or "It holds.").strip().splitlines()[0]
         parts = (function, None) if services else (None, function)
-        return Check(check_id, needs, reads, tuple(services), summary, *parts)
+        return Check(check_id, needs, reads, tuple(services), summary, deep, *parts)
 
     return register
 

@@ -1,8 +1,8 @@
 """A validation from end to end: probe, plan, try, check."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, TypeVar
 
 from gpufleet.agent.common import Failure
 from gpufleet.agent.trials import GRACE_SECONDS
@@ -14,9 +14,14 @@ from gpufleet.plan.model import Plan
 from gpufleet.probe.remote import Remote, on_each
 from gpufleet.probe.survey import survey
 from gpufleet.services.base import Placed, Trial
-from gpufleet.validation.engine import TrialResults, Validation
+from gpufleet.validation.deep import deep_rounds
+from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 from gpufleet.validation.registry import Check
+
+Key = TypeVar("Key")
+# Only these need the deep probe, which reads every file of the stack and the models.
+CHECKSUMMED = {"stack.packages", "extensions.abi", "model.files"}
 
 
 def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -> dict[tuple[Placed, str], Trial]:
@@ -36,8 +41,8 @@ def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -
 
 
 def run_trials(
-    remotes: Mapping[str, Remote], trials: Mapping[tuple[Placed, str], Trial], timeout: float
-) -> tuple[TrialResults, dict[str, Failure]]:
+    remotes: Mapping[str, Remote], trials: Mapping[Key, Trial], timeout: float
+) -> tuple[dict[Key, dict[str, Any]], dict[str, Failure]]:
     """One command on each host that has something to try."""
     keys = list(trials)
     by_host: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -56,12 +61,24 @@ def validate(
     fleet: Fleet,
     remotes: Mapping[str, Remote],
     checks: Mapping[str, Check],
-    hosts: Collection[str],
+    hosts: Mapping[str, Hashable],
     selected: Collection[str],
     deep: bool,
     timeout: float,
 ) -> list[Finding]:
-    snapshots, unreachable = survey(fleet, remotes, fleet.with_peers(hosts), timeout, deep=hosts if deep else ())
+    """With `deep`, the hosts whose values are equal join in one all-reduce."""
+    thorough = hosts if deep and CHECKSUMMED & set(selected) else ()
+    snapshots, unreachable = survey(fleet, remotes, fleet.with_peers(hosts), timeout, deep=thorough, validated=hosts)
     plan = make_plan(fleet, snapshots)
-    results, lost = run_trials(remotes, plan_trials(plan, hosts, selected), timeout)
-    return Validation(fleet, plan, checks, unreachable | lost, results).findings(hosts, selected)
+    results: dict[Any, dict[str, Any]] = {}
+    made: dict[Any, Trial] = {}
+    rounds: list[Mapping[Any, Trial]] = [plan_trials(plan, hosts, selected)]
+    rounds += deep_rounds(plan, hosts, selected, timeout) if deep else []
+    for trials in rounds:
+        found, lost = run_trials(
+            remotes, {key: one for key, one in trials.items() if one.on not in unreachable}, timeout
+        )
+        results |= found
+        made |= trials
+        unreachable |= lost
+    return Validation(fleet, plan, checks, unreachable, results, made, deep).findings(hosts, selected)

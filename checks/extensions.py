@@ -1,0 +1,147 @@
+"""DeepSpeed's built ops, the locks of torch's extension builds, and a build of our own."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from gpufleet.probe.snapshot import Extensions
+from gpufleet.probe.tooling import BuildLock
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
+
+# On any other, a process of another machine may hold the lock.
+LOCAL_FILESYSTEMS = {
+    "btrfs",
+    "ext2",
+    "ext3",
+    "ext4",
+    "f2fs",
+    "jfs",
+    "overlay",
+    "ramfs",
+    "rootfs",
+    "tmpfs",
+    "xfs",
+    "zfs",
+}
+# From here torch takes an flock, which dies with its holder, and leaves the file.
+FLOCK_TORCH = (2, 14)
+
+
+def _mismatch(found: Extensions) -> str | None:
+    """DeepSpeed's own rule: the same minor version of torch and, on GPUs, of CUDA."""
+    if found.built_for_torch.split(".")[:2] != found.torch.split(".")[:2]:
+        return f"were built for torch {found.built_for_torch}, but torch is {found.torch}"
+    if found.accelerator == "cuda" and found.built_for_cuda.split(".")[:2] != found.torch_cuda.split(".")[:2]:
+        return f"were built for CUDA {found.built_for_cuda}, but torch has CUDA {found.torch_cuda or 'none'}"
+    return None
+
+
+@check("extensions.abi", needs=["stack.packages"], reads=["stack", "environment"])
+def ops_load(host: Host) -> Iterator[Finding]:
+    """The built ops load in this torch."""
+    stack, planned = host.snapshot.stack, host.plan.stack
+    where = stack or host.snapshot.environment
+    found, proof = (where.extensions, where.proof) if where else (None, None)
+    fix = host.deploy_again() if planned else "Install DeepSpeed again, so that its ops are built for this torch."
+    if stack and planned and stack.build != planned.build:
+        built, wanted = stack.build.model_dump(), planned.build.model_dump()
+        differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
+        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix)
+    elif found is None or not found.ops:
+        yield skip("there are no prebuilt ops")
+    elif mismatch := _mismatch(found):
+        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix)
+    elif proof and proof.ops:
+        yield fail("; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items()), fix=fix)
+    else:
+        yield ok(f"{', '.join(found.ops)}: built for torch {found.built_for_torch}{', and loaded' * bool(proof)}")
+
+
+def _ignores_leftovers(torch: str) -> bool:
+    return Version(torch).release >= FLOCK_TORCH
+
+
+def _is_harmless(host: Host, lock: BuildLock) -> bool:
+    """A leftover hangs only an older torch that shares its cache."""
+    cache, stack, torch = Path(lock.path).parents[1].name, host.snapshot.stack, host.snapshot.runtime.torch
+    if stack and torch and cache == stack.id:
+        return _ignores_leftovers(torch.version)
+    if torch and host.snapshot.environment:
+        python = "".join(host.snapshot.environment.python.split(".")[:2])
+        if cache == f"py{python}_{'cu' + torch.cuda.replace('.', '') if torch.cuda else 'cpu'}":
+            return _ignores_leftovers(torch.version) and (lock.built_by is None or _ignores_leftovers(lock.built_by))
+    return lock.built_by is not None and _ignores_leftovers(lock.built_by)
+
+
+def _judge(host: Host, lock: BuildLock) -> Finding:
+    remove = f"rm {shlex.quote(lock.path)}"
+    if lock.holders:
+        return ok(f"{lock.path} is held by a running build, {lock.holders[0]}")
+    if _is_harmless(host, lock):
+        return ok(f"{lock.path} is left over, which is harmless from torch 2.14 on")
+    if lock.workers:
+        message = f"no process has {lock.path} open, but {lock.workers[0]} still works in its folder"
+        return unknown(message, fix="Validate again when that has ended.")
+    if lock.filesystem not in LOCAL_FILESYSTEMS:
+        message = f"nothing on this host holds {lock.path}, but on {lock.filesystem} another host may"
+        return unknown(message, fix=f"If no host that shares it is building, the next load will hang. Then: {remove}")
+    if lock.hidden_processes:
+        message = f"nothing that {host.snapshot.login} can see holds {lock.path}, but some processes are hidden"
+        return unknown(
+            message, fix=f"Validate as root. If nothing is building, the next load will hang. Then: {remove}"
+        )
+    message = f"a dead build of {lock.owner} has left {lock.path}; the next load will hang"
+    return fail(message, fix=f"On {host.name}: {remove}, then restart whatever waits for it.")
+
+
+@check("extensions.locks", reads=["build_locks"])
+def no_stale_lock(host: Host) -> Iterator[Finding]:
+    """No dead build has left its lock in an extension cache."""
+    found = host.snapshot.build_locks
+    yield from (_judge(host, lock) for lock in found.locks)
+    if found.unreadable:
+        yield unknown(
+            f"{host.snapshot.login} may not search {found.unreadable}", fix="Validate as root, or as its user."
+        )
+    elif not found.locks:
+        caches = "any user's extension cache" if found.all_users else f"the caches that {host.snapshot.login} may read"
+        yield ok(f"there is no build lock in {caches}")
+
+
+@check("extensions.build", needs=["stack.packages", "extensions.abi"], reads=["stack", "environment"], deep=True)
+def new_extension_works(host: Host) -> Iterator[Finding]:
+    """A new extension compiles, loads and computes as the services' user, and an op of DeepSpeed agrees with torch."""
+    runtime, request = host.snapshot.runtime, host.request("extension")
+    tools = ["toolkit.files", "toolkit.version"] * host.plan.on_gpus + ["toolkit.compiler"]
+    if request is None:
+        cause = host.fault(host.name, *tools)
+        yield (
+            blocked(cause) if cause else skip("there is no nvcc" if runtime.torch else "no torch is known on this host")
+        )
+        return
+    result, op, user = host.trial(host.name, "extension"), request.arguments["op"], host.snapshot.layout.user
+    step = "build" if result["error"] else result["step"]
+    if step:
+        built = step in ("run", "op")
+        cause = host.fault(host.name, *(["gpu.compute"] if built else []), *(tools if step != "run" else []))
+        what = {
+            "import": f"{user} cannot import torch",
+            "build": f"{user} cannot build and load an extension",
+            "run": "a new extension builds and loads, but does not run",
+            "op": f"DeepSpeed's {op} does not agree with torch",
+        }[step]
+        fix = "Mend what the error names. `invoke validate --only toolkit,gpu` examines the tools and the cards."
+        finding = fail(f"{what}: {result['error'] or result['fault']}", fix)
+        yield replace(blocked(cause), message=f"{what}; {blocked(cause).message}") if cause else finding
+    elif not result["ran"]:
+        yield unknown(
+            "a new extension builds and loads, but no card has room to run it", "Stop a service, and validate again."
+        )
+    else:
+        compared = (
+            f"{op} is within {result['gap']:.0e} of torch" if result["gap"] is not None else "there is no DeepSpeed"
+        )
+        yield ok(f"{user} built, loaded and ran an extension; {compared}")

@@ -1,0 +1,154 @@
+"""The cards: their code, who runs on them, their memory, and whether they compute."""
+
+from collections.abc import Iterator
+
+from gpufleet.plan.fit import fit_on, is_loaded
+from gpufleet.probe.hardware import Card, numbered
+from gpufleet.probe.tooling import Code
+from gpufleet.services.base import GpuService, Placed
+from gpufleet.services.memory import gib
+from gpufleet.services.mii import Mii
+from gpufleet.stacks import cuda
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
+from gpufleet.validation.deep import TRIAL_MIB, has_room
+from gpufleet.validation.registry import PLAN
+
+NO_GPU = "it uses no GPU"
+
+
+def _lack(what: str, code: Code, cards: list[Card], fix: str) -> Finding | None:
+    lacking = [card for card in cards if not cuda.runs(code.binary, card.capability)]
+    has = f"it has {', '.join(map(cuda.dotted, code.binary)) or 'none'}"
+    for card in lacking:
+        if not any(one <= card.capability for one in code.ptx):
+            return fail(f"{what} has no code for {card.label}; {has}", fix)
+    for card in lacking:
+        return warn(f"{what} has only PTX for {card.label}, which works only if the driver can compile it", fix)
+    return None
+
+
+@check("gpu.arch", needs=["stack.packages", "extensions.abi"], reads=["driver", "stack", "environment"])
+def code_suits_cards(host: Host) -> Iterator[Finding]:
+    """torch and the ops have code for every card."""
+    torch, deepspeed = host.snapshot.runtime.torch, host.snapshot.runtime.deepspeed
+    cards = host.snapshot.driver.working_cards
+    if not host.plan.on_gpus or torch is None:
+        yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
+    elif torch.cuda is None:
+        yield fail(f"torch {torch.version} has no CUDA", fix='Install a CUDA build of torch, or set "device": "cpu".')
+    elif torch.code is None:
+        yield unknown(f"the architectures of torch {torch.version} could not be read from its files")
+    elif lack := _lack(f"torch {torch.version}", torch.code, cards, "Use a stack or a torch that has."):
+        yield lack
+    else:
+        ops = deepspeed.op_code if deepspeed else {}
+        from_ampere = [card for card in cards if card.capability >= (8, 0)]  # MII's ops are for no others
+        fix = "Build DeepSpeed's ops again, with this card in TORCH_CUDA_ARCH_LIST."
+        lacks = [_lack(op, code, from_ampere if op in Mii.ops else cards, fix) for op, code in sorted(ops.items())]
+        targets = ", ".join(map(cuda.dotted, sorted({card.capability for card in cards})))
+        yield next(
+            filter(None, lacks), ok(f"{', '.join(['torch', *sorted(ops)])}: code for compute capability {targets}")
+        )
+
+
+@check("gpu.ids", services=[GpuService], needs=[PLAN], reads=["driver"])
+def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Finding]:
+    """The service's cards exist, and each of its processes is on one of them."""
+    found = host.occupancy.processes_of(service)
+    strays = [(card, process) for card, process in found if card not in service.cards]
+    planned = numbered(service.cards) if service.cards else "no GPU"
+    if not service.cards and (not service.managed or not strays):
+        yield skip(f"{service.name}: {'the inventory names no gpus for it' if host.plan.on_gpus else NO_GPU}")
+    elif strays:
+        where = "; ".join(f"pid {process.pid} is on GPU {card.index} ({card.uuid})" for card, process in strays[:4])
+        fix = f"Make its code use only the device that it is given. Then: {host.restart(service)}"
+        cause = host.fault(service, "service.config")
+        yield (
+            blocked(cause)
+            if cause
+            else fail(
+                f"{service.name} has {planned}, but {where}",
+                fix if service.managed else "Restart it on those cards, or correct gpus.",
+            )
+        )
+    elif found:
+        yield ok(
+            f"{service.name}: " + ", ".join(f"pid {process.pid} is on GPU {card.index}" for card, process in found)
+        )
+    elif cause := host.fault(service, "service.running"):
+        yield blocked(cause)
+    else:
+        fix = "Check that it does not run on the CPU. In a container, NVML's pids cannot be traced."
+        yield unknown(f"{service.name} has {planned}, but the driver lists none of its processes", fix)
+
+
+@check("gpu.memory", services=[GpuService], needs=[PLAN], reads=["driver", "models"])
+def model_fits(host: Host, service: Placed) -> Iterator[Finding]:
+    """The service's models fit its cards, beside what others hold there."""
+    found = host.occupancy.processes_of(service)
+    cards = service.cards or list({card.uuid: card for card, _ in found}.values())
+    if not cards:
+        yield skip(f"{service.name}: {'its cards are not known' if host.plan.on_gpus else NO_GPU}")
+        return
+    fit = fit_on(cards, service, host.occupancy)
+    if fit.fails and is_loaded(fit, host.occupancy):
+        yield warn(f"{fit}. It has loaded, but may run out", fit.need.advice)
+    elif fit.fails:
+        problem = fit.problem(host.occupancy)
+        yield fail(problem.message, problem.fix)
+    elif not fit.need.unknown:
+        yield ok(str(fit))
+    elif cause := host.fault(service, "model.files", "service.running"):
+        yield blocked(cause)
+    elif held := sum(process.mib or 0 for _, process in found):
+        free = min(card.total_mib - card.used_mib for card in cards)
+        yield ok(f"{service.name} is loaded in {gib(held)}, and its fullest card has {gib(free)} free")
+    else:
+        yield unknown(f"whether {service.name} fits is unknown: {fit.need.unknown}")
+
+
+def _too_full(cards: list[Card]) -> Finding:
+    fix = "Stop what runs there, and validate again."
+    return unknown(f"{numbered(cards)}: not tried, for it needs {gib(TRIAL_MIB)} free and no MIG", fix)
+
+
+@check("gpu.compute", needs=["stack.packages", "driver.version", "gpu.arch"], reads=["driver"], deep=True)
+def cards_compute(host: Host) -> Iterator[Finding]:
+    """A matrix product is right on every card."""
+    if not host.plan.on_gpus or host.snapshot.runtime.torch is None:
+        yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
+        return
+    cards = host.snapshot.driver.working_cards
+    by_fault: dict[str | None, list[Card]] = {}
+    for card in filter(has_room, cards):
+        result = host.trial(host.name, f"product {card.uuid}")
+        fault = result["error"] or next((one["fault"] for one in result["faults"]), None)
+        by_fault.setdefault(fault, []).append(card)
+    for fault, tried in by_fault.items():
+        fix = "Check the driver and the kernel log. If one card stays wrong after a reset, replace it."
+        yield fail(f"{numbered(tried)}: {fault}", fix) if fault else ok(f"{numbered(tried)}: a matrix product is right")
+    if untried := [card for card in cards if not has_room(card)]:
+        yield _too_full(untried)
+
+
+@check("gpu.p2p", services=[GpuService], needs=[PLAN, "gpu.compute"], reads=["driver"], deep=True)
+def copies_arrive(host: Host, service: Placed) -> Iterator[Finding]:
+    """A copy arrives intact between every pair of the service's cards, both ways."""
+    tried = list(filter(has_room, service.cards))
+    if len(service.cards) < 2:
+        yield skip(f"{service.name} does not span several cards")
+        return
+    if len(tried) > 1:
+        result = host.trial(host.name, f"copies {service.name}")
+        faults = [
+            f"from GPU {tried[one['places'][0]].index} to GPU {tried[one['places'][1]].index}, {one['fault']}"
+            for one in result.get("faults", [])
+        ]
+        if result["error"] or faults:
+            more = f"; and {len(faults) - 3} more" if faults[3:] else ""
+            fix = "Turn off ACS and the IOMMU, in the firmware or the kernel's options, or give it a single card."
+            yield fail(f"{service.name}: {result['error'] or '; '.join(faults[:3])}{more}", fix)
+        else:
+            yield ok(f"{service.name}: copies arrive intact between all of {numbered(tried)}")
+    if tried != service.cards:
+        yield _too_full([card for card in service.cards if card not in tried])

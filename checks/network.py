@@ -1,0 +1,71 @@
+"""The hosts of a group, together."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
+from gpufleet.validation.deep import has_room
+
+STAGES = ("start", "join", "reduce", "sum")
+FIX_LINK = "Open all TCP ports between the group's hosts, since NCCL and gloo choose their own, and check the routes."
+
+
+def _cut_links(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | None:
+    """The host with the most broken links. Of the two ends of one link, the one that more calls fail to reach."""
+    names = list(results)
+    calls = [(name, names[rank]) for name, result in results.items() for rank in result["unreached"]]
+    if not calls:
+        return None
+    links = {frozenset(call) for call in calls}
+    ends, called = Counter(name for link in links for name in link), Counter(callee for _, callee in calls)
+    culprit = max(reversed(names), key=lambda name: (ends[name], called[name]))
+    peers = [name for name in names if frozenset((name, culprit)) in links]
+    more = f"; {len(links) - len(peers)} more links are broken" if len(links) > len(peers) else ""
+    return culprit, f"the link between {culprit} and {', '.join(peers)} is broken{more}", FIX_LINK
+
+
+def _verdict(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | None:
+    """Who holds it up, why, and the fix."""
+    for name, result in results.items():
+        if result["error"]:
+            return name, result["error"], "Check the host's address, and that its torch starts."
+    failed = {name: result for name, result in results.items() if result["fault"]}
+    if not failed:
+        return None
+    first = min(failed, key=lambda name: STAGES.index(failed[name]["stage"]))
+    stage, fault = failed[first]["stage"], failed[first]["fault"]
+    if stage == "start":
+        return first, f"it did not get as far as joining: {fault}", "Check its load, its torch and its cards."
+    if stage == "sum":
+        return first, fault, "Check the group's network cards, cables and GPUs."
+    alone = sum(result["stage"] == stage for result in failed.values()) < len(results)
+    where = f"it is stuck at the {stage}" if alone else f"every host is stuck at the {stage}, though TCP gets through"
+    fix = f"{FIX_LINK} Check the MTU too, and for NCCL the NCCL_SOCKET_IFNAME in /etc/nccl.conf."
+    return _cut_links(results) or (first, f"{where}: {fault}", fix)
+
+
+@check("network.collective", needs=["stack.packages", "gpu.compute"], deep=True)
+def all_reduce_sums(host: Host) -> Iterator[Finding]:
+    """An all-reduce across the group gives the right sum in time."""
+    request = host.request("all-reduce")
+    if request is None and host.plan.on_gpus and not any(map(has_room, host.snapshot.driver.cards)):
+        yield unknown("no card has room for a rank", fix="Stop a service, and validate again.")
+    elif request is None and host.plan.ip is None:
+        yield skip("it has no address at which other hosts could join it")
+    elif request is None:
+        yield skip("no other host of its group can join it with the same torch and device")
+    elif cause := next(
+        filter(None, (host.fault(name, "host.reachable", "gpu.compute") for name in request.with_hosts)), None
+    ):
+        yield blocked(cause)
+    else:
+        what = f"an all-reduce of {len(request.with_hosts)} hosts over {'NCCL' if host.plan.on_gpus else 'gloo'}"
+        verdict = _verdict({name: host.trial(name, "all-reduce") for name in request.with_hosts})
+        if verdict is None:
+            yield ok(f"{what} gave the right sum")
+        elif verdict[0] == host.name:
+            yield fail(f"{host.name} holds up {what}: {verdict[1]}", verdict[2])
+        else:
+            cause = host.fault(verdict[0], "network.collective")
+            yield blocked(cause) if cause else unknown(f"{verdict[0]} holds up {what}")

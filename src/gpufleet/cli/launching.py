@@ -1,0 +1,48 @@
+"""hostfile."""
+
+from rich.text import Text
+
+from gpufleet.agent.common import Failure
+from gpufleet.cli.context import Context, report
+from gpufleet.errors import UsageError
+from gpufleet.fleet.host import SET_ADDRESS
+from gpufleet.plan.model import HostPlan
+from gpufleet.plan.occupancy import is_idle
+from gpufleet.report.terminal import show
+from gpufleet.services.base import LOOPBACK
+
+
+def _lines(members: list[HostPlan]) -> list[str]:
+    lines, free = [], []
+    for host in members:
+        assert host.snapshot
+        address = host.address or LOOPBACK
+        cards = host.snapshot.driver.cards if host.on_gpus else []
+        taken = {card.uuid for service in host.services for card in service.cards}
+        idle = [str(card.index) for card in cards if card.healthy and card.uuid not in taken and is_idle(card)]
+        lines.append(f"{address} slots={len(cards) or 1}")
+        free.append((address, idle, len(idle) == len(cards)))
+    if not all(whole for *_, whole in free):
+        include = "@".join(f"{address}:{','.join(idle)}" for address, idle, _ in free if idle)
+        lines.append(
+            f"# Some cards are in use. For the others: --include {include}" if include else "# No card is free."
+        )
+    return lines
+
+
+def hostfile(inventory: str, limit: str | None, output: str | None, timeout: int) -> int:
+    context = Context(inventory, limit)
+    plan, failures = context.plan(timeout, with_peers=False)
+    examined = [plan[name] for name in context.hosts if plan[name].snapshot]
+    # Beside GPU hosts, one that only runs the controller is no place for a rank.
+    members = [host for host in examined if host.on_gpus] or examined
+    for host in members:
+        if host.address is None and len(members) > 1:
+            failures[host.host.name] = Failure("its address is unknown", SET_ADDRESS)
+        elif host.snapshot and not host.on_gpus and host.stack and host.stack.build.accelerator == "cuda":
+            failures[host.host.name] = Failure("it has no usable GPU", f"invoke plan --limit {host.host.name}")
+    if not members and not failures:
+        raise UsageError("all these hosts are in maintenance")
+    if not failures:  # a job on fewer hosts than were asked for would not say so
+        show(map(Text, _lines(members)), output)
+    return report(failures)
