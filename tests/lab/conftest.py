@@ -16,3 +16,10 @@ def fleet(tmp_path_factory, bundle):
         deployed = LabFleet(hosts, tmp_path_factory.mktemp("workspace"), bundle)
         deployed.install()
         yield deployed
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """Two bare hosts of a module's own."""
+    with lab(2) as hosts:
+        yield hosts

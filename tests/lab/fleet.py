@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import zipfile
+from collections import defaultdict
 from contextlib import contextmanager
 
 import openai
@@ -30,21 +31,67 @@ def handle(requests, context):
         raise RuntimeError("the echo model is broken on purpose")
     return requests and [{"echo": request["body"]} for request in requests]
 """
-BUILD_SECONDS = 1500
+BUILD_SECONDS = 3000
 
 
-def write_echo_archive(path):
+def write_echo_archive(path, handler=ECHO_HANDLER, yaml=None):
     model = {"modelName": "other-name", "modelVersion": "2.5", "handler": "echo.py"}
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("echo.py", ECHO_HANDLER)
+        archive.writestr("echo.py", handler)
+        if yaml:
+            archive.writestr("own.yaml", yaml)
+            model["configFile"] = "own.yaml"
         archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": model}))
 
 
-class LabFleet:
+class Operator:
+    """Types commands in `workspace`."""
+
+    def __init__(self, folder, env=None):
+        self.workspace = Workspace(folder, env)
+
+    def invoke(self, *arguments, timeout=600, **options):
+        return self.workspace.run("invoke", *arguments, timeout=timeout, **options)
+
+    def pyinfra(self, deploy, *arguments, timeout=900, **options):
+        """As a user types it, pressing Enter at its prompt."""
+        words = ["inventory/gpu.py", f"deploys/{deploy}.py", *arguments]
+        return self.workspace.run("pyinfra", *words, input="\n" * 5, timeout=timeout, **options)
+
+    def validate(self, *arguments, **options):
+        done = self.invoke("validate", "--format", "json", *arguments, status=None, **options)
+        report = json.loads(done.stdout)
+        assert done.returncode == (0 if report["ok"] else 1), done.text
+        return report["findings"]
+
+    def assert_healthy(self):
+        findings = self.validate()
+        assert not [finding for finding in findings if finding["status"] not in ("pass", "skip")]
+        assert not [finding for finding in findings if "rests on" in finding["message"]]
+        return findings
+
+    def the_failure(self, host, check, *arguments):
+        """Assert that validate names that cause on that host and no other, and return the finding."""
+        findings = self.validate(*arguments)
+        faults = [finding for finding in findings if finding["status"] not in ("pass", "skip")]
+        assert having("fail", findings) == {(host, check)}, faults
+        assert len(faults) == 1, faults
+        assert faults[0]["fix"]
+        return faults[0]
+
+    def outcomes(self, *arguments):
+        """Each host's and check's statuses and messages, as one text."""
+        found = defaultdict(str)
+        for one in self.validate(*arguments, timeout=BUILD_SECONDS):
+            found[one["host"], one["check"]] += f"{one['status']}: {one['message']}\n"
+        return found
+
+
+class LabFleet(Operator):
     def __init__(self, hosts, folder, bundle):
         self.hosts = dict(zip(("ctl", "one", "two"), hosts, strict=True))
         self.ctl, self.one, self.two = hosts
-        self.workspace = Workspace(folder, env={"LAB_API_KEY": API_KEY})
+        super().__init__(folder, env={"LAB_API_KEY": API_KEY})
         write_echo_archive(folder / "models/echo.mar")
         common = {"device": "cpu", "bundle": str(bundle)}
         worker = SMOLLM | {"conv_template": "orca-2"}
@@ -85,35 +132,6 @@ class LabFleet:
             parts = [self.one.opt / "gpufleet" / name for name in ("gpufleet.json", "stacks", "cache")]
             run("cp", "-al", *parts, host.opt / "gpufleet")
         self.serve_log = self.pyinfra("serve", "-vvv", "--debug", "--diff").text
-
-    def invoke(self, *arguments, timeout=600, **options):
-        return self.workspace.run("invoke", *arguments, timeout=timeout, **options)
-
-    def pyinfra(self, deploy, *arguments, timeout=900, **options):
-        """As a user types it, pressing Enter at its prompt."""
-        words = ["inventory/gpu.py", f"deploys/{deploy}.py", *arguments]
-        return self.workspace.run("pyinfra", *words, input="\n" * 5, timeout=timeout, **options)
-
-    def validate(self, *arguments, **options):
-        done = self.invoke("validate", "--format", "json", *arguments, status=None, **options)
-        report = json.loads(done.stdout)
-        assert done.returncode == (0 if report["ok"] else 1), done.text
-        return report["findings"]
-
-    def assert_healthy(self):
-        findings = self.validate()
-        assert not [finding for finding in findings if finding["status"] not in ("pass", "skip")]
-        assert not [finding for finding in findings if "rests on" in finding["message"]]
-        return findings
-
-    def the_failure(self, host, check, *arguments):
-        """Assert that validate names that cause on that host and no other, and return the finding."""
-        findings = self.validate(*arguments)
-        faults = [finding for finding in findings if finding["status"] not in ("pass", "skip")]
-        assert having("fail", findings) == {(host, check)}, faults
-        assert len(faults) == 1, faults
-        assert faults[0]["fix"]
-        return faults[0]
 
     def restart(self, service):
         self.invoke("restart", "--service", service)

@@ -14,13 +14,18 @@ from tests.support import ROOT, having
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
 STACK = "/opt/gpufleet/current/stack"
+# These need GPUs or --deep.
+ELSEWHERE = {
+    *("driver.version", "gpu.arch", "gpu.ids", "gpu.memory", "gpu.compute", "gpu.p2p"),
+    *("extensions.build", "mii.generate", "network.collective"),
+}
 
 
 def test_every_check_passes_somewhere_and_none_fails(fleet):
     findings = fleet.assert_healthy()
-    assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT))
-    # ctl: model.files, worker-address and 5 of TorchServe. one: 5 of TorchServe.
-    assert len(having("skip", findings)) == 12
+    assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT)) - ELSEWHERE
+    # Besides those: on ctl, model.files, worker-address and 5 of TorchServe. On one, 5 of TorchServe.
+    assert len(having("skip", findings)) == 12 + 3 * len(ELSEWHERE)
 
 
 def test_the_stack_needs_nothing_of_the_host(fleet):
@@ -152,7 +157,7 @@ def test_logs_go_only_to_the_journal_which_rotates_them(fleet):
 
 
 def test_a_deep_validation_imports_the_stack(fleet):
-    findings = fleet.validate("--deep", "--limit", "one", "--only", "stack,extensions,model")
+    findings = fleet.validate("--deep", "--limit", "one", "--only", "stack,extensions.abi,model")
     assert [finding["status"] for finding in findings] == ["pass"] * 3
     assert {"and import", "and loaded"} <= {finding["message"][-10:] for finding in findings}
 

@@ -201,3 +201,21 @@ def test_a_frozen_and_a_dead_host_are_one_finding_each(fleet):
     faults = [(finding["host"], finding["check"]) for finding in findings if finding["status"] not in ("pass", "skip")]
     assert sorted(faults) == [(host, "host.reachable") for host in ("closed", "mute", "one")]
     assert {("two", "fastchat.generate"), ("two", "torchserve.predict")} <= having("pass", findings)
+
+
+def test_a_lock_in_a_users_cache_is_judged_by_who_holds_it(fleet):
+    lock = "/home/ops/.cache/torch_extensions/py310_cu121/ragged_ops/lock"
+    only = ("--limit", "one", "--only", "extensions.locks")
+    fleet.one.write(lock, "")
+    holder = fleet.one.sh(f"sleep 300 <{lock} >/dev/null 2>&1 & echo $!")
+    try:
+        assert f"pass: {lock} is held by a running build, sleep (pid {holder}" in fleet.outcomes(*only)["one", only[-1]]
+        fleet.one.sh(f"kill {holder}")
+        assert lock in fleet.the_failure("one", "extensions.locks", *only)["message"]
+        with fleet.edited(deploy_afterwards=False):
+            fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False}})
+            fleet.the_failure("one", "extensions.locks")
+            fleet.workspace.write({"one": fleet.one.ssh_data("ops") | {"managed": False}})
+            assert fleet.outcomes(*only)["one", only[-1]].startswith(f"unknown: nothing that ops can see holds {lock}")
+    finally:
+        fleet.one.sh(f"rm {lock}")

@@ -1,0 +1,138 @@
+"""Through the real pynvml and the real TorchServe, on a simulated driver. No CUDA code runs here."""
+
+import json
+
+import pytest
+
+from tests.lab.fleet import BUILD_SECONDS, write_echo_archive
+from tests.lab.gpus import EIGHT_A100S, machine, on_card, simulate, unplug, uuid
+
+pytestmark = [pytest.mark.lab, pytest.mark.stack]
+
+# It works out the physical card as CUDA would: an ordinal counts within CUDA_VISIBLE_DEVICES, if that is set.
+REPORTING_HANDLER = """\
+import json, os
+
+def handle(requests, context):
+    ordinal = int(os.environ.get("LOCAL_RANK", context.system_properties["gpu_id"]))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    card = int(visible.split(",")[ordinal]) if visible else ordinal
+    seat = {"model": context.model_name, "pid": os.getpid(), "card": card}
+    if not requests:
+        with open(f"/tmp/seat-{os.getpid()}", "w") as file:
+            print(json.dumps(seat), file=file)
+    return requests and [seat for _ in requests]
+"""
+NEW_DRIVER = EIGHT_A100S.replace("515.105.01", "580.95.05")
+
+
+@pytest.fixture(scope="module")
+def inventory(fleet):
+    with fleet.edited(deploy_afterwards=False) as edited:
+        yield edited
+    unplug(fleet.one)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "stack"),
+    [
+        (machine("580.95.05", "H100"), "cu130"),
+        (machine("580.95.05", "V100"), "cu128"),
+        (machine("550.54.15", "RTX 4090"), "cu128"),
+        (EIGHT_A100S, "cu117"),
+    ],
+    ids=["H100", "V100", "4090", "A100"],
+)
+def test_a_new_host_gets_the_newest_stack_that_suits(fleet, inventory, hardware, stack):
+    simulate(fleet.one, hardware)
+    fleet.workspace.write({"new": fleet.one.ssh_data() | {"prefix": "/opt/new"}})
+    host = fleet.workspace.json("plan")["hosts"]["new"]
+    assert (host["stack"], {stack, *host["passed_over"]}) == (stack, {"cu117", "cu128", "cu130"})
+
+
+def test_a_host_is_not_moved_to_another_stack_unasked(fleet, inventory):
+    simulate(fleet.one, EIGHT_A100S)
+    inventory["one"]["device"] = "cuda"
+    fleet.workspace.write(inventory)
+    before = fleet.pids()
+    refusal = fleet.pyinfra("serve", "-y", "--limit", "one", status=1).text
+    assert "cu130 needs driver 580 or newer, and the host has 515.105.01" in refusal
+    assert '"stack": "cu117"' in refusal
+    assert not fleet.restarted_since(before)
+    fleet.the_failure("one", "driver.version")
+
+
+def test_a_bundled_model_is_sized_before_it_is_sent(fleet, inventory):
+    simulate(fleet.one, on_card(NEW_DRIVER, 0, "used_mib 40000"))
+    fleet.workspace.write(inventory | {"one": inventory["one"] | {"models_dir": "/opt/no-models-yet"}})
+    host = fleet.workspace.json("plan", "--limit", "one")["hosts"]["one"]
+    assert host["services"][0]["gpus"] == [3]
+    assert "w1 needs about 1.3 GiB on GPU 3 (weights 0.3 GiB, KV cache 0.1 GiB" in host["notes"][0]["message"]
+
+
+@pytest.fixture(scope="module")
+def seats(fleet, inventory):
+    """One instance with an ordinary model, and one with an ordinary and a parallel model. Both have GPUs 3-7."""
+    simulate(fleet.one, NEW_DRIVER)
+    models = fleet.workspace.path / "models"
+    (models / "report.py").write_text(REPORTING_HANDLER)
+    write_echo_archive(models / "tp.mar", REPORTING_HANDLER, "parallelType: tp\ntorchrun:\n  nproc-per-node: 2\n")
+    ordinary, common = {"handler": "models/report.py", "sample": "x"}, {"gpus": "3-7", "share_gpus": True}
+    mixed = {"beside": ordinary | {"gpus": [6, 7]}, "parallel": {"archive": "models/tp.mar", "sample": "x"}}
+    instances = [{"name": "plain", "models": {"ordinary": ordinary}}, {"name": "mixed", "models": mixed}]
+    inventory["one"] |= {"device": "cuda", "deepspeed_ops": [], "fastchat_workers": []}
+    inventory["one"]["torchserve"] = [instance | common for instance in instances]
+    fleet.workspace.write(inventory)
+    fleet.pyinfra("serve", "-y", "--limit", "one", timeout=BUILD_SECONDS)
+    return [json.loads(line) for line in fleet.one.sh("cat /tmp/seat-*").splitlines()]
+
+
+def as_the_driver_sees(seats):
+    text = NEW_DRIVER
+    for seat in seats:
+        text = on_card(text, seat["card"], f"process {seat['pid']} 9000 python", "used_mib 30000")
+    return text
+
+
+def test_no_torchserve_worker_of_either_kind_lands_on_a_full_card(seats):
+    cards = {
+        model: sorted(seat["card"] for seat in seats if seat["model"] == model)
+        for model in ("ordinary", "beside", "parallel")
+    }
+    assert cards == {"ordinary": [3, 4, 5, 6, 7], "beside": [6, 7], "parallel": [3, 4, 5, 6]}
+
+
+def test_validate_finds_each_worker_by_pid(fleet, seats):
+    simulate(fleet.one, as_the_driver_sees(seats))
+    found = fleet.outcomes("--limit", "one", "--strict")
+    assert not [text for text in found.values() if any(bad in text for bad in ("fail: ", "warn: ", "unknown: "))]
+    assert all(f"pid {seat['pid']} is on GPU {seat['card']}" in found["one", "gpu.ids"] for seat in seats)
+    assert [found["one", check][:4] for check in ("driver.version", "gpu.arch", "gpu.memory")] == ["pass"] * 3
+
+
+def test_a_worker_on_another_card_is_named(fleet, seats):
+    stray = next(seat for seat in seats if seat["model"] == "parallel")
+    simulate(fleet.one, as_the_driver_sees([*seats, stray | {"card": 1}]))
+    message = fleet.the_failure("one", "gpu.ids", "--limit", "one")["message"]
+    assert message == f"mixed has GPU 3,4,5,6,7, but pid {stray['pid']} is on GPU 1 ({uuid(1)})"
+
+
+def test_its_own_memory_does_not_move_a_service(fleet, inventory, seats):
+    simulate(fleet.one, as_the_driver_sees(seats))
+    plain = inventory["one"]["torchserve"][0]
+    del plain["gpus"]
+    plain["gpu_count"] = 5
+    fleet.workspace.write(inventory)
+    assert fleet.workspace.json("plan", "--limit", "one")["hosts"]["one"]["changes"] == []
+
+
+def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
+    simulate(fleet.one, as_the_driver_sees(seats))
+    late = {"name": "late", "models": {"m": {"handler": "models/report.py"}}}
+    fleet.workspace.write(
+        inventory | {"one": inventory["one"] | {"torchserve": [*inventory["one"]["torchserve"], late]}}
+    )
+    text = fleet.invoke("plan", "--limit", "one", status=1).stdout
+    assert "GPU 0: NVIDIA A100-SXM4-40GB, 39731 of 40960 MiB used, held by python3 (pid 4100" in text
+    assert all(f"(pid {seat['pid']})" in text for seat in seats)
