@@ -1,5 +1,6 @@
 """DeepSpeed's built ops, the locks of torch's extension builds, and a build of our own."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from packaging.version import Version
 
 from gpufleet.probe.snapshot import Extensions
 from gpufleet.probe.tooling import BuildLock
-from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 
 # On any other, a process of another machine may hold the lock.
 LOCAL_FILESYSTEMS = {
@@ -80,7 +81,15 @@ def _judge(host: Host, lock: BuildLock) -> Finding:
     remove = f"rm {shlex.quote(lock.path)}"
     if lock.holders:
         return ok(f"{lock.path} is held by a running build, {lock.holders[0]}")
+    stack, torch, cache = host.snapshot.stack, host.snapshot.runtime.torch, Path(lock.path).parents[1].name
+    if stack and cache != stack.id and cache in host.snapshot.built_stacks:
+        return ok(f"{lock.path} is in the cache of a stack that is no longer current")
     if _is_harmless(host, lock):
+        if torch and not stack and not _ignores_leftovers(torch.version) and not re.fullmatch(r"py\d+_\w+", cache):
+            message = (
+                f"torch {lock.built_by} left {lock.path}, which hangs torch {torch.version} if that shares the cache"
+            )
+            return warn(message, fix=f"Give each torch its own TORCH_EXTENSIONS_DIR. Then: {remove}")
         return ok(f"{lock.path} is left over, which is harmless from torch 2.14 on")
     if lock.workers:
         message = f"no process has {lock.path} open, but {lock.workers[0]} still works in its folder"

@@ -6,11 +6,11 @@ from gpufleet.plan.fit import fit_on, is_loaded
 from gpufleet.probe.hardware import Card, numbered
 from gpufleet.probe.tooling import Code
 from gpufleet.services.base import GpuService, Placed
-from gpufleet.services.memory import gib
+from gpufleet.services.memory import TRIAL_MIB, gib
 from gpufleet.services.mii import Mii
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
-from gpufleet.validation.deep import TRIAL_MIB, has_room
+from gpufleet.validation.deep import has_room
 from gpufleet.validation.registry import PLAN
 
 NO_GPU = "it uses no GPU"
@@ -109,7 +109,9 @@ def model_fits(host: Host, service: Placed) -> Iterator[Finding]:
 
 def _too_full(cards: list[Card]) -> Finding:
     fix = "Stop what runs there, and validate again."
-    return unknown(f"{numbered(cards)}: not tried, for it needs {gib(TRIAL_MIB)} free and no MIG", fix)
+    return unknown(
+        f"{numbered(cards)}: not tried, for it needs {gib(TRIAL_MIB)} free, no MIG and no exclusive holder", fix
+    )
 
 
 @check("gpu.compute", needs=["stack.packages", "driver.version", "gpu.arch"], reads=["driver"], deep=True)

@@ -59,6 +59,13 @@ def having(status, findings):
     return {(finding["host"], finding["check"]) for finding in findings if finding["status"] == status}
 
 
+def header(**tensors):
+    """Of a safetensors file. Each tensor is a dtype, a count and its bytes."""
+    entries = {name: {"dtype": one[0], "shape": [one[1]], "data_offsets": [0, one[2]]} for name, one in tensors.items()}
+    text = json.dumps(entries | {"__metadata__": {}}).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
 def free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

@@ -9,7 +9,7 @@ from gpufleet.probe.snapshot import ModelSize
 from tests.lab.fleet import SMOLLM
 from tests.lab.gpus import build_driver, machine
 from tests.paper import WORKER
-from tests.support import Workspace, free_ports, http_server
+from tests.support import Workspace, free_ports, header, http_server
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -19,13 +19,6 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 4096,
 }
-
-
-def header(**tensors):
-    """Each is a dtype, a count and its bytes."""
-    entries = {name: {"dtype": one[0], "shape": [one[1]], "data_offsets": [0, one[2]]} for name, one in tensors.items()}
-    text = json.dumps(entries | {"__metadata__": {}}).encode()
-    return len(text).to_bytes(8, "little") + text
 
 
 def size_of(files, sizes=()):

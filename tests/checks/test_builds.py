@@ -76,6 +76,7 @@ def test_what_torch_2_14_leaves_hangs_an_older_torch_that_shares_the_cache():
     assert judged(tooling("2.14.1"), **leftover).startswith("pass")
     assert judged(tooling("2.13.0"), **leftover).startswith("fail")
     assert judged(tooling("2.14.1")).startswith("fail")
+    assert judged(tooling("2.13.0"), path="/data/shared/op/lock", built_by="2.14.1").startswith("warn")
 
 
 @pytest.mark.parametrize(("stack", "status"), [("cu130", "pass"), ("cu128", "fail")])

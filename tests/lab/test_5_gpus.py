@@ -1,11 +1,13 @@
 """Through the real pynvml and the real TorchServe, on a simulated driver. No CUDA code runs here."""
 
 import json
+from base64 import b64encode
 
 import pytest
 
 from tests.lab.fleet import BUILD_SECONDS, write_echo_archive
 from tests.lab.gpus import EIGHT_A100S, machine, on_card, simulate, unplug, uuid
+from tests.support import free_ports, header
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
@@ -23,6 +25,18 @@ def handle(requests, context):
         with open(f"/tmp/seat-{os.getpid()}", "w") as file:
             print(json.dumps(seat), file=file)
     return requests and [seat for _ in requests]
+"""
+HUB = """\
+import sys
+from http.server import HTTPServer, SimpleHTTPRequestHandler as Files
+
+class Hub(Files):
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", self.path.rpartition("/")[2])
+        super().end_headers()
+
+HTTPServer(("127.0.0.1", int(sys.argv[1])), Hub).serve_forever()
 """
 NEW_DRIVER = EIGHT_A100S.replace("515.105.01", "580.95.05")
 
@@ -95,6 +109,7 @@ def as_the_driver_sees(seats):
     return text
 
 
+@pytest.mark.slow
 def test_no_torchserve_worker_of_either_kind_lands_on_a_full_card(seats):
     cards = {
         model: sorted(seat["card"] for seat in seats if seat["model"] == model)
@@ -103,6 +118,7 @@ def test_no_torchserve_worker_of_either_kind_lands_on_a_full_card(seats):
     assert cards == {"ordinary": [3, 4, 5, 6, 7], "beside": [6, 7], "parallel": [3, 4, 5, 6]}
 
 
+@pytest.mark.slow
 def test_validate_finds_each_worker_by_pid(fleet, seats):
     simulate(fleet.one, as_the_driver_sees(seats))
     found = fleet.outcomes("--limit", "one", "--strict")
@@ -111,6 +127,7 @@ def test_validate_finds_each_worker_by_pid(fleet, seats):
     assert [found["one", check][:4] for check in ("driver.version", "gpu.arch", "gpu.memory")] == ["pass"] * 3
 
 
+@pytest.mark.slow
 def test_a_worker_on_another_card_is_named(fleet, seats):
     stray = next(seat for seat in seats if seat["model"] == "parallel")
     simulate(fleet.one, as_the_driver_sees([*seats, stray | {"card": 1}]))
@@ -118,6 +135,7 @@ def test_a_worker_on_another_card_is_named(fleet, seats):
     assert message == f"mixed has GPU 3,4,5,6,7, but pid {stray['pid']} is on GPU 1 ({uuid(1)})"
 
 
+@pytest.mark.slow
 def test_its_own_memory_does_not_move_a_service(fleet, inventory, seats):
     simulate(fleet.one, as_the_driver_sees(seats))
     plain = inventory["one"]["torchserve"][0]
@@ -127,6 +145,7 @@ def test_its_own_memory_does_not_move_a_service(fleet, inventory, seats):
     assert fleet.workspace.json("plan", "--limit", "one")["hosts"]["one"]["changes"] == []
 
 
+@pytest.mark.slow
 def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
     simulate(fleet.one, as_the_driver_sees(seats))
     late = {"name": "late", "models": {"m": {"handler": "models/report.py"}}}
@@ -136,3 +155,24 @@ def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
     text = fleet.invoke("plan", "--limit", "one", status=1).stdout
     assert "GPU 0: NVIDIA A100-SXM4-40GB, 39731 of 40960 MiB used, held by python3 (pid 4100" in text
     assert all(f"(pid {seat['pid']})" in text for seat in seats)
+
+
+@pytest.mark.slow
+def test_a_model_that_only_the_host_can_size_is_refused_before_a_service_is_touched(fleet, inventory, seats):
+    files = {"config.json": b'{"model_type": "llama"}', "model.safetensors": header(a=("F16", 70 * 10**9, 0))}
+    listing = {"id": "org/large", "sha": "0" * 40, "siblings": [{"rfilename": name} for name in files]}
+    for name, content in files.items():
+        fleet.one.sh(f"mkdir -p /srv/hub/org/large/resolve/{'0' * 40}")
+        fleet.one.sh(f"base64 -d > /srv/hub/org/large/resolve/{'0' * 40}/{name}", input=b64encode(content).decode())
+    fleet.one.write("/srv/hub/api/models/org/large/revision/main", json.dumps(listing))
+    fleet.one.write("/srv/hub.py", HUB)
+    (port,) = free_ports(1)  # on this machine, nothing answers there
+    fleet.one.sh(f"systemd-run --quiet --unit hub --working-directory /srv/hub python3 /srv/hub.py {port}")
+    worker = {"name": "large", "model": "org/large", "gpus": [7], "share_gpus": True}
+    host = inventory["one"] | {"bundle": None, "download_env": {"HF_ENDPOINT": f"http://127.0.0.1:{port}"}}
+    fleet.workspace.write(inventory | {"one": host | {"fastchat_workers": [worker]}})
+    before = fleet.pids()
+    log = fleet.pyinfra("serve", "-y", "--limit", "one", status=1).text
+    assert "org/large is in place" in log
+    assert "large needs about 131.4 GiB on GPU 7" in log
+    assert not fleet.restarted_since(before)

@@ -144,3 +144,19 @@ def test_a_limit_stays_while_others_come_and_go():
     assert not fleet.changes("h").release_is_due
     fleet.hosts["h"]["fastchat_workers"][0]["cache_tokens"] = 8192
     assert flag(fleet.plan()["h"].services[1], "--max-gpu-memory") == f"{40960 - 5000 - 4096 - 1024}MiB"
+
+
+def test_a_desktop_does_not_hold_a_card():
+    desktop = {"used_mib": 700, "processes": [GpuProcess(pid=5, name="gnome-remote-de", mib=260)]}
+    assert cards(plan_of(workers({}), driver=mixed(desktop))) == [[0]]
+
+
+def test_a_worker_from_a_release_without_limits_is_not_restarted_for_one():
+    fleet = PaperFleet({"h": workers({})}, driver=driver())
+    snapshot = fleet.snapshots["h"]
+    snapshot.remembered("w0").memory_limit, snapshot.models = None, bare(models=sized()).models
+    assert not fleet.changes("h").starts
+    fleet.hosts["h"]["fastchat_workers"][0]["model"] = "org/large"
+    snapshot.models["org/large@main"] = bare(models=sized(70 * 10**9)).models["org/model@main"]
+    snapshot.models["org/large@main"].replace = True
+    assert [problem.check for problem in fleet.changes("h").refusals()] == ["gpu.memory"]

@@ -93,3 +93,8 @@ def test_without_one_it_says_which_ops_it_goes_without():
     assert (plan.stack.build.ops, plan.problems) == ([], [])
     assert plan.notes[0].message.endswith("cu117 goes without fused_lamb")
     assert plan_of({}, driver=host("550.54.15", A100), toolkits=toolkits).stack.build.toolkit is None
+
+
+def test_a_host_whose_services_need_no_gpu_yet_gets_a_stack_for_its_cards():
+    stack = plan_of({"fastchat_controller": {}}, driver=host("550.54.15", A100)).stack
+    assert (stack.lock.name, stack.build.accelerator) == ("cu128", "cpu")

@@ -73,3 +73,15 @@ def test_a_gateway_beyond_loopback_is_a_warning():
 def test_an_answer_that_is_no_finished_generation(reply):
     with http_server(lambda request: reply) as url, pytest.raises(Failure):
         generate(url, "x", 5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "memory"),
+    [({}, {"mode": "reserve", "size": 3 << 30}), ({"share_gpus": True}, {"mode": "allocate", "size": 64})],
+)
+def test_its_cache_leaves_room_for_others(keys, memory):
+    own = {"config": {"inference_engine_config": {"state_manager": {"max_context": 99}}}}
+    (service,) = plan_of({"mii": [WORKER | keys | own]}, driver=driver()).services
+    assert options(service)["inference_engine_config"] == {
+        "state_manager": {"max_context": 99, "memory_config": memory}
+    }

@@ -114,3 +114,17 @@ def test_an_edited_handler_is_a_changed_setting(tmp_path):
 )
 def test_a_property_stays_one_value(value, written):
     assert java_property(value) == written
+
+
+def test_models_with_few_workers_are_spread_over_the_cards():
+    one = HANDLER | {"model": "org/model", "workers": 1}
+    service = {"name": "ts", "gpu_count": 3, "models": dict.fromkeys("abc", one)}
+    assert not plan_of({"torchserve": [service]}, driver=driver([0] * 3, total_mib=24576), models=sized()).problems
+    single = HANDLER | {"workers": 1}
+    seats = seated({"a": single, "b": single, "own": HANDLER | {"config": {"deviceIds": [2]}}}, gpus="3-5")[2]
+    assert seats == {"a": ([0, 1, 2], 1), "b": ([1, 2, 0], 1), "own": ([2], 1)}
+
+
+def test_torchrun_alone_makes_an_archive_parallel(tmp_path):
+    write_echo_archive(tmp_path / "p.mar", yaml="parallelType: tp\ntorchrun: {OMP_NUMBER_THREADS: 2}\n")
+    assert seated({"p": {"archive": "p.mar"}}, tmp_path, [4, 5]) == (None, 6, {"p": ([4, 5], 2)})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from contextlib import suppress
+from functools import partial
 from typing import Any, Callable
 
 from . import processes
@@ -19,7 +20,7 @@ def _optional(nvml: Any, query: Callable[[], T], default: T) -> T:
     """Many cards, and older drivers, lack a query. That is no fault."""
     try:
         return query()
-    except nvml.NVMLError:
+    except (nvml.NVMLError, UnicodeError):
         return default
 
 
@@ -45,7 +46,10 @@ def _processes(nvml: Any, handle: Any) -> list[Json] | None:
 def _card(nvml: Any, index: int) -> Json:
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        mig = _optional(nvml, lambda: bool(nvml.nvmlDeviceGetMigMode(handle)[0]), False)
+        # Only root may read the memory of a card in MIG mode.
+        read_memory = partial(nvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = _optional(nvml, read_memory, nvml.c_nvmlMemory_t()) if mig else read_memory()
         uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
         return {
             "index": index,
@@ -54,7 +58,8 @@ def _card(nvml: Any, index: int) -> Json:
             "capability": list(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
             "total_mib": memory.total >> 20,
             "used_mib": memory.used >> 20,
-            "mig": _optional(nvml, lambda: bool(nvml.nvmlDeviceGetMigMode(handle)[0]), False),
+            "mig": mig,
+            "exclusive": _optional(nvml, lambda: bool(nvml.nvmlDeviceGetComputeMode(handle)), False),
             "ecc_errors": _optional(nvml, lambda: nvml.nvmlDeviceGetTotalEccErrors(handle, *uncorrected), 0),
             "processes": _processes(nvml, handle),
         }

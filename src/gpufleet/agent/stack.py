@@ -147,6 +147,8 @@ def _op_variables(build: Json) -> dict[str, str]:
     variables = {f"DS_BUILD_{op.upper()}": "1" for op in build["ops"]}
     # -g0: debug symbols make the build slower and the wheel many times larger.
     variables.update(CC="gcc", CXX="g++", CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")
+    # The wheel is for like hosts too, so what cards this one shows must not enter into it.
+    variables["CUDA_VISIBLE_DEVICES"] = ""
     if {"ragged_device_ops", "cutlass_ops"} & set(build["ops"]):
         # They link deepspeed-kernels' libraries, and DeepSpeed records where those are only in a JIT build.
         variables["LDFLAGS"] = "-Wl,-rpath,$ORIGIN/../../../../../dskernels"

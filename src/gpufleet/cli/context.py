@@ -11,7 +11,7 @@ from gpufleet.agent.common import Failure
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.fleet.host import LOCAL
-from gpufleet.fleet.inventory import host_data, load_state, select
+from gpufleet.fleet.inventory import host_data, load_state, select, teams
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
 from gpufleet.probe.remote import Remote
@@ -36,8 +36,7 @@ class Context:
             )
         self.limit = LOCAL if local_only else limit
         self.hosts = select(state.inventory, self.limit)
-        # The hosts that --deep joins in one all-reduce have the same entry.
-        self.teams = {host.name: () if self.limit else tuple(sorted(host.groups)) for host in state.inventory}
+        self.teams = dict.fromkeys(self.hosts, "") if self.limit else teams(state.inventory, Path(inventory).stem)
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
         hub = gevent.get_hub()

@@ -41,8 +41,7 @@ def show_validation(
     if output and not Path(output).resolve().parent.is_dir():
         raise UsageError(f"cannot write {output}: its folder does not exist")
     with redirect_stdout(sys.stderr):
-        teams = {name: context.teams[name] for name in context.hosts}
-        findings = run.validate(context.fleet, context.remotes, context.checks, teams, selected, deep, timeout)
+        findings = run.validate(context.fleet, context.remotes, context.checks, context.teams, selected, deep, timeout)
     ok = all_well(findings, strict)
     show(as_json(findings_document(findings, ok)) if format == "json" else findings_text(findings, ok), output)
     return int(not ok)

@@ -92,3 +92,14 @@ def select(inventory: Inventory, limit: str | None) -> list[str]:
             raise UsageError(f"--limit {pattern!r} matches no host or group\n  fix: {fix}")
         chosen.update(found)
     return [name for name in inventory.hosts if name in chosen]
+
+
+def teams(inventory: Inventory, file_group: str) -> dict[str, str]:
+    """One name for all hosts that groups join, directly or through others. pyinfra's own groups do not count."""
+    team = dict.fromkeys(inventory.hosts, "")
+    for group, hosts in inventory.groups.items():
+        if group not in ("all", file_group):
+            names = {host.name for host in hosts}
+            joined = {team[name] for name in names} - {""}
+            team = {name: group if name in names or old in joined else old for name, old in team.items()}
+    return team

@@ -1,11 +1,13 @@
 """What all hosts of one pyinfra run share: one survey and one plan."""
 
 from functools import cache
+from typing import Any
 
 from gevent.lock import Semaphore
 from pyinfra.api import State
 from pyinfra.context import ctx_state
 
+from gpufleet.agent.common import Failure
 from gpufleet.operations.guard import fleet_of, usage_errors_exit
 from gpufleet.operations.wheels import Wheels
 from gpufleet.plan.build import make_plan
@@ -37,6 +39,25 @@ class Rollout:
         found = Changes.of(self.plan[name], self.fleet.workspace)
         assert found
         return found
+
+    def release_for(self, name: str) -> dict[str, Any] | None:
+        """If a model's size could not be learnt before its download, the host is planned again now that it can."""
+        plan, changes = self.plan[name], self.changes(name)
+        if not any(
+            one.cards and one.sizes[ref].error for one in plan.services for ref in changes.models if ref in one.sizes
+        ):
+            return plan.release
+        found, failures = survey(self.fleet, self.remotes, [name], 2 * PROBE_SECONDS)
+        for failure in failures.values():
+            raise failure
+        snapshots = {host: one.snapshot for host, one in self.plan.items() if one.snapshot}
+        snapshots[name] = changes.snapshot.model_copy(deep=True)
+        for key, state in snapshots[name].models.items():
+            state.size = found[name].models[key].size if key in found[name].models else None
+        sized = make_plan(self.fleet, snapshots)[name]
+        for problem in sized.problems:
+            raise Failure(problem.message, f"{problem.fix} No service was touched.")
+        return sized.release
 
     def ready_to_wait(self, name: str) -> list[str]:
         """Under --serial a worker's turn may come before its controller's. Its wait is then put off until that."""

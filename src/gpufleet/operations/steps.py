@@ -156,7 +156,7 @@ def switch_release() -> None:
 
         def switch() -> None:
             preflight(remote, [service for service in changes.plan.services if service.name in changes.starts])
-            layout, release = changes.snapshot.layout, changes.plan.release
+            layout, release = changes.snapshot.layout, rollout.release_for(name)
             remote.do("release.switch", SWITCH_SECONDS, layout=layout, release=release, secrets=secrets)
             rollout.unswitched.discard(name)
 

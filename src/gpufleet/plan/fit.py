@@ -60,11 +60,13 @@ def _basis(fit: Fit) -> str:
 
 def is_loaded(fit: Fit, occupancy: Occupancy) -> bool:
     """It runs with this model on these cards, which says more than any estimate."""
-    before = occupancy.snapshot.remembered(fit.service.name)
-    if not fit.service.managed or not fit.service.listener or before is None:
-        return bool(fit.service.listener) and not fit.service.managed
-    if before.memory_limit is None:
-        return before.gpus == [card.uuid for card in fit.cards]
+    service, snapshot = fit.service, occupancy.snapshot
+    before = snapshot.remembered(service.name)
+    if not service.managed or not service.listener or before is None:
+        return bool(service.listener) and not service.managed
+    if before.memory_limit is None:  # older releases do not say what they loaded
+        absent = any(state.replace for ref in service.sizes if (state := snapshot.models.get(ref.label)))
+        return before.gpus == [card.uuid for card in fit.cards] and not absent
     return before.memory_limit.basis == _basis(fit)
 
 
@@ -75,13 +77,10 @@ def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
     """
     before = occupancy.snapshot.remembered(fit.service.name)
     seen = occupancy.snapshot.services.get(fit.service.name)
-    if (
-        before
-        and before.memory_limit
-        and before.memory_limit.basis == _basis(fit)
-        and seen
-        and (fit.service.listener or not seen.exits)
-    ):
-        return before.memory_limit
+    kept = before.memory_limit if before else None
+    if is_loaded(fit, occupancy):
+        return kept or MemoryLimit(basis=_basis(fit), mib=None)
+    if kept and kept.basis == _basis(fit) and seen and seen.state == "running" and not seen.exits:
+        return kept
     known = fit.need.has_weights and not fit.need.unknown and not fit.fails
     return MemoryLimit(basis=_basis(fit), mib=min(fit.room) - fit.need.beside_weights if known else None)

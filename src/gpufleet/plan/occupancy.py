@@ -6,10 +6,15 @@ from gpufleet.services.base import Placed
 
 # An idle card shows a few hundred MiB for the driver, or a little more for a desktop.
 IDLE_SHARE = 0.1
+BYSTANDERS = ("Xorg", "Xwayland", "gnome-", "kwin", "nvidia-cuda-mps")
+
+
+def _compete(processes: list[GpuProcess]) -> bool:
+    return any(not process.name.startswith(BYSTANDERS) for process in processes)
 
 
 def is_idle(card: Card) -> bool:
-    return not card.processes and card.used_mib < IDLE_SHARE * card.total_mib
+    return not _compete(card.processes or []) and card.used_mib < IDLE_SHARE * card.total_mib
 
 
 class Occupancy:
@@ -53,7 +58,7 @@ class Occupancy:
         return max(card.used_mib - ours, sum(process.mib or 0 for process in self.strangers(card)))
 
     def is_free(self, card: Card) -> bool:
-        return not self.strangers(card) and self.others_mib(card) < IDLE_SHARE * card.total_mib
+        return not _compete(self.strangers(card)) and self.others_mib(card) < IDLE_SHARE * card.total_mib
 
     def _row(self, card: Card) -> str:
         if card.error:

@@ -86,11 +86,13 @@ def choose_stack(
     kept = [lock for lock in locks if lock.name == present]
     for_gpus = _nearest(kept or locks, snapshot, on_gpu=True)
     on_gpu, reason = _device(host, next(_gpu_problems(for_gpus, snapshot), None), snapshot)
-    lock = _nearest(kept or locks, snapshot, on_gpu)
+    # It will keep this stack, and may get a service for its cards later.
+    minds_cards = on_gpu or (host.settings.device != "cpu" and not _misfits(for_gpus, snapshot, on_gpu=True))
+    lock = _nearest(kept or locks, snapshot, minds_cards)
 
     passed_over = {}
     for other in (other for other in locks if other is not lock):
-        misfits = _misfits(other, snapshot, on_gpu)
+        misfits = _misfits(other, snapshot, minds_cards)
         if misfits:
             passed_over[other.name] = "; ".join(problem.message for problem in misfits)
         elif kept and (locks.index(other) < locks.index(lock) or _misfits(lock, snapshot, on_gpu)):

@@ -31,6 +31,7 @@ class Card(BaseModel):
     total_mib: int = 0
     used_mib: int = 0
     mig: bool = False
+    exclusive: bool = False
     ecc_errors: int = 0
     """Uncorrected ones, since the driver started."""
     processes: list[GpuProcess] | None = []

@@ -9,6 +9,8 @@ from gpufleet.probe.snapshot import ModelSize
 HEADROOM_MIB = 1024
 # A model's whole context can be so long that counting it would refuse most of what serves well.
 CACHE_TOKENS = 4096
+# What a trial of --deep needs free. On a fuller card it could take what the service there is about to need.
+TRIAL_MIB = 2048
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,15 @@ def gib(in_mib: int) -> str:
 
 
 def language_model(
-    size: ModelSize, cards: int, *, split: int, weight_bytes: float, cache_bytes: int, tokens: int | None, advice: str
+    size: ModelSize,
+    cards: int,
+    *,
+    split: int,
+    weight_bytes: float,
+    cache_bytes: int,
+    tokens: int | None,
+    advice: str,
+    headroom: int = HEADROOM_MIB,
 ) -> Need:
     """Each copy of the model is spread evenly over `split` of the cards."""
     if size.error or not size.stored:
@@ -45,5 +55,5 @@ def language_model(
     weights = mib((size.parameters * weight_bytes + size.packed) / split)
     cache = mib(size.cached_values * cache_bytes * tokens / split)
     kv = f"KV cache {gib(cache)} for {tokens} tokens" if cache else "no KV cache, since its config has no known shape"
-    parts = f"weights {gib(weights)}, {kv}, headroom {gib(HEADROOM_MIB)}"
-    return Need([weights + cache + HEADROOM_MIB] * cards, True, cache + HEADROOM_MIB, parts, advice)
+    parts = f"weights {gib(weights)}, {kv}, headroom {gib(headroom)}"
+    return Need([weights + cache + headroom] * cards, True, cache + headroom, parts, advice)

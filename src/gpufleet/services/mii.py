@@ -1,6 +1,7 @@
 """DeepSpeed-MII: ranks on the cards, a load balancer before them, and a REST gateway before that."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -15,7 +16,7 @@ from gpufleet.probe.hardware import Card
 from gpufleet.probe.snapshot import Listener
 from gpufleet.services.base import LOOPBACK, Placed, Process, Trial, launcher
 from gpufleet.services.language import LanguageService
-from gpufleet.services.memory import Need, language_model
+from gpufleet.services.memory import CACHE_TOKENS, HEADROOM_MIB, TRIAL_MIB, Need, language_model
 
 LAUNCHER = "start_mii.py"
 # As DeepSpeed's inference/v2/engine_factory.py has them, each with the first of our releases that does.
@@ -32,6 +33,9 @@ OPTIONS = (
     "sync_debug",
     "tokenizer",
 )
+# MII fills a card with KV cache, up to a reserve. Its own 1 GB would leave --deep no room to try the card.
+RESERVE_MIB = HEADROOM_MIB + TRIAL_MIB
+BLOCK_TOKENS = 64
 DEFAULT_PORTS = {"port": 51080, "grpc_port": 50050, "zmq_port": 25555, "torch_port": 29500}
 
 
@@ -55,6 +59,9 @@ class Mii(LanguageService):
             raise Invalid("MII has no command line", "Give its options in config.", key="args")
         for key in self.config.keys() - set(OPTIONS):
             raise Invalid("gpufleet decides this, or MII has no such option", suggest(key, OPTIONS), f"config.{key}")
+        engine = self.config.get("inference_engine_config", {})
+        if not isinstance(engine, dict) or not isinstance(engine.get("state_manager", {}), dict):
+            raise Invalid("it and its state_manager are dicts", "Give dicts.", key="config.inference_engine_config")
         if self.gpu_request().count % self.replicas:
             raise Invalid("the cards cannot be divided among them", "Give each replica as many cards.", key="replicas")
         for key, port in self.all_ports(self.fixed_ports()):
@@ -124,11 +131,21 @@ class Mii(LanguageService):
             weight_bytes=6 / 8 if self.config.get("quantization_mode") == "wf6af16" else 2,
             cache_bytes=2,
             tokens=self.cache_tokens,
+            headroom=HEADROOM_MIB if self.share_gpus else RESERVE_MIB,
             advice="Give each replica more or emptier cards, or fewer cache_tokens.",
         )
 
     def memory_settings(self, placed: Placed) -> object:
-        return self.model_dump(include={"model", "revision", "cache_tokens", "replicas", "config"})
+        return self.model_dump(include={"model", "revision", "cache_tokens", "replicas", "config", "share_gpus"})
+
+    def _engine(self) -> dict[str, Any]:
+        """On a shared card it takes only the cache that the estimate counts."""
+        blocks = math.ceil((self.cache_tokens or CACHE_TOKENS) / BLOCK_TOKENS)
+        memory = (
+            {"mode": "allocate", "size": blocks} if self.share_gpus else {"mode": "reserve", "size": RESERVE_MIB << 20}
+        )
+        given: Any = self.config.get("inference_engine_config", {})
+        return {**given, "state_manager": {"memory_config": memory, **given.get("state_manager", {})}}
 
     def _options(self, placed: Placed) -> dict[str, Any]:
         ids = [card.index for card in placed.cards]
@@ -149,6 +166,7 @@ class Mii(LanguageService):
             "restful_api_host": placed.bind,
             "restful_api_port": placed.port,
             **self.config,
+            "inference_engine_config": self._engine(),
         }
 
     def describe(self, placed: Placed) -> Process:

@@ -8,7 +8,7 @@ model hides no card, and gives every model physical deviceIds.
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,9 @@ class Seat:
         if str(self.own.get("parallelType")).lower() not in PARALLEL_TYPES:
             return 0
         given = _count(self._torchrun.get("nproc-per-node")) or _count(self.own.get("parallelLevel"))
-        return given or (0 if self.model.archive else len(self.offered) or 1)
+        if self.model.archive:  # as TorchServe reads it
+            return given or int(isinstance(self.own.get("torchrun"), dict))
+        return given or len(self.offered) or 1
 
     @property
     def cards(self) -> list[Card]:
@@ -97,6 +99,14 @@ class Seating:
         self.cards = cards
         self.seats = {name: Seat.of(model, cards, workspace) for name, model in models.items()}
         self.physical = any(seat.span for seat in self.seats.values())
+        self.pinned = self.physical or any(seat.offered not in (cards, []) for seat in self.seats.values())
+        # Left alone, TorchServe deals the workers of all models round the cards, from the second. With deviceIds it
+        # starts each model anew, so the lists are turned to the same effect.
+        dealt = 0 if self.pinned else 1
+        for name, seat in self.seats.items():
+            if cards and seat.offered == cards and not seat.span:
+                self.seats[name] = replace(seat, offered=cards[dealt % len(cards) :] + cards[: dealt % len(cards)])
+                dealt += seat.workers
 
     @property
     def env(self) -> dict[str, str]:
@@ -111,7 +121,7 @@ class Seating:
 
     def model_settings(self) -> dict[str, dict[str, Any]]:
         """The YAML that replaces each archive's own. Empty where the archives are right as they are."""
-        if not self.physical and not (self.cards and any(seat.model.gpus for seat in self.seats.values())):
+        if not self.pinned:
             return {}
         return {
             name: seat.settings([card.index if self.physical else self.cards.index(card) for card in seat.cards])

@@ -9,19 +9,18 @@ from gpufleet.agent.trials.collective import EXIT_SECONDS
 from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.probe.hardware import Card
 from gpufleet.services.base import Trial
+from gpufleet.services.memory import TRIAL_MIB
 from gpufleet.stacks import cuda
 
 CARD_SECONDS = 180
 BUILD_SECONDS = 900
-# On a fuller card a trial could fail for lack of memory, or take what the service there is about to need.
-TRIAL_MIB = 2048
 FIRST_PORT = 28400
 
 HostTrials = dict[tuple[str, str], Trial]
 
 
 def has_room(card: Card) -> bool:
-    return card.usable and card.total_mib - card.used_mib >= TRIAL_MIB
+    return card.usable and not (card.exclusive and card.processes) and card.total_mib - card.used_mib >= TRIAL_MIB
 
 
 def _emptiest(host: HostPlan) -> Card | None:
