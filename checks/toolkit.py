@@ -34,7 +34,9 @@ def _why_no_nvcc_is_needed(host: Host) -> str | None:
 def toolkit_is_whole(host: Host) -> Iterator[Finding]:
     """nvcc, the CUDA headers and the libraries are there."""
     runtime = host.snapshot.runtime
-    if reason := _why_no_nvcc_is_needed(host):
+    if reason := _why_no_nvcc_is_needed(host) or (
+        not host.snapshot.stack and host.settings.device == "cpu" and "it uses no GPU"
+    ):
         yield skip(reason)
         return
     assert runtime.torch and runtime.toolkit

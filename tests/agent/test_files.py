@@ -12,6 +12,7 @@ import pytest
 
 from gpufleet.agent import fingerprint, processes, release, store
 from gpufleet.agent.common import Failure, at_once, mask_credentials, run
+from gpufleet.agent.common import run as run_program
 from gpufleet.agent.disk import read_record
 from gpufleet.agent.layout import Layout, site_packages
 from gpufleet.agent.model_files import inspect_model
@@ -154,3 +155,8 @@ def test_an_upload_is_taken_only_with_the_right_checksum(layout):
     (layout.incoming / file["sha256"]).write_bytes(b"good")
     store.receive(layout, [file])
     assert store.expect(layout, [file], os.getuid()) == []
+
+
+def test_a_failed_build_shows_the_compilers_error_and_not_only_its_end():
+    with pytest.raises(Failure, match=r"Its first error: a\.cu:1: fatal error: cuda\.h"):
+        run_program(["sh", "-c", "echo 'a.cu:1: fatal error: cuda.h'; seq 50; exit 1"], 30)

@@ -103,7 +103,10 @@ def test_a_killed_build_hangs_the_next_load_and_validate_names_its_lock(site):
     site.a.run(f"cd / && timeout 30 {load}", status=124)
     assert site.a.sh("pgrep 'cc1plus|ninja'; true") == ""
     assert f"a dead build of ops has left {lock}" in site.the_failure("a", "extensions.locks")["message"]
-    site.a.sh(f"cd / && rm {lock} && {load}", timeout=300)
+    site.a.sh(f"rm {lock}")
+    site.write(a={"managed": False, "device": "cpu", "python": f"{STACK}/bin/python", "user": "ops"})
+    said = site.outcomes("--deep", "--only", "extensions.build")["a", "extensions.build"]
+    assert said.startswith("pass: ops built, loaded and ran an extension; cpu_adam is within")
 
 
 def test_cu117_says_which_ops_it_goes_without(site):

@@ -52,6 +52,13 @@ def tail(text: str, lines: int) -> str:
     return "\n".join(text.splitlines()[-lines:])
 
 
+def _excerpt(output: str) -> str:
+    """A build ends in tracebacks, long after the compiler has said what is wrong."""
+    end = tail(output, 30)
+    errors = [line[:400] for line in output.splitlines() if re.search(r"\berror:|\bld: |nvcc fatal", line, re.I)]
+    return "\n".join([end, *(f"Its first error: {line}" for line in errors[:1] if line not in end)])
+
+
 def human_size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
@@ -101,7 +108,7 @@ def run(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
-        raise Failure(f"{what}: exit status {process.returncode}\n{mask_credentials(tail(output, 30))}", fix)
+        raise Failure(f"{what}: exit status {process.returncode}\n{mask_credentials(_excerpt(output))}", fix)
     return output
 
 

@@ -134,7 +134,7 @@ class _Builder:
             run(
                 [self.folder / "bin/uv", "build", *options, path_in(self.layout.files, package)],
                 7200,
-                env={**self.env, **(_op_variables(build) if build else {})},
+                env={**self.env, **(_op_variables(self.folder, build) if build else {})},
                 cwd=self.layout.scratch,
                 doing=f"building {what}, once",
             )
@@ -143,10 +143,12 @@ class _Builder:
         return next(cached.glob("*.whl"))
 
 
-def _op_variables(build: Json) -> dict[str, str]:
+def _op_variables(folder: Path, build: Json) -> dict[str, str]:
     variables = {f"DS_BUILD_{op.upper()}": "1" for op in build["ops"]}
     # -g0: debug symbols make the build slower and the wheel many times larger.
-    variables.update(CC="gcc", CXX="g++", CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")
+    variables.update(CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")
+    # Whole paths, since Debian's nvcc puts a gcc of its own first on the PATH.
+    variables.update(CC=f"{folder}/bin/gcc", CXX=f"{folder}/bin/g++")
     # The wheel is for like hosts too, so what cards this one shows must not enter into it.
     variables["CUDA_VISIBLE_DEVICES"] = ""
     if {"ragged_device_ops", "cutlass_ops"} & set(build["ops"]):
