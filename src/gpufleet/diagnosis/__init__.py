@@ -1,0 +1,22 @@
+"""Explains a log: its causes, root cause first, or else the checks to run next."""
+
+import io
+from typing import BinaryIO
+
+from gpufleet.diagnosis.catalogue import load_catalogue
+from gpufleet.diagnosis.judging import Cause, Diagnosis, judge
+from gpufleet.diagnosis.reading import decoded_chunks, line_blocks
+from gpufleet.diagnosis.scanning import scan
+
+__all__ = ["Cause", "Diagnosis", "diagnose_stream", "diagnose_text"]
+
+
+def diagnose_stream(stream: BinaryIO) -> Diagnosis:
+    """Read a log to its end, without seeking. Raises ValueError if it is compressed and none of it can be unpacked."""
+    catalogue = load_catalogue()
+    return judge(scan(line_blocks(decoded_chunks(stream)), catalogue), catalogue)
+
+
+def diagnose_text(text: str) -> Diagnosis:
+    # The byte order mark keeps any text from passing for another format.
+    return diagnose_stream(io.BytesIO(text.encode("utf-8-sig", errors="replace")))

@@ -1,0 +1,126 @@
+"""Finds the lines that rules notice, and keeps a bounded number of them for each start of the program."""
+
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
+
+from gpufleet.diagnosis.catalogue import Catalogue, Rule
+from gpufleet.diagnosis.cleaning import plain, split_prefix
+from gpufleet.diagnosis.patterns import Pattern, compile_regex
+from gpufleet.diagnosis.reading import Block
+
+START_LINE = b"gpufleet: starting"
+# Of each rule, this many of the first and of the last sightings are kept: the first show where a fault began, and the
+# last whether it came back after a recovery.
+KEPT = 8
+# How far from a pattern's anchor a line is read, and how far back `after` can see.
+REACH_BYTES = 2000
+CONTEXT_BYTES = 16384
+_LOWER_AND_LF = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
+_LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") for byte in range(256))
+_regex = cache(compile_regex)
+
+
+@dataclass(frozen=True, order=True)
+class Sighting:
+    offset: int
+    line: int
+    writer: str
+    text: str
+    column: int = field(compare=False)
+
+
+Sightings = dict[Rule, list[Sighting]]
+
+
+def scan(blocks: Iterable[Block], catalogue: Catalogue) -> list[Sightings]:
+    """What the last start showed, after what the one before it did. A log without start lines is one start."""
+    starts: list[Sightings] = [{}]
+    rules = catalogue.rules
+    offset, context = 0, b""
+    for block in blocks:
+        data = plain(block.data)
+        page = _Page(context + data, offset - len(context), block.first_line - context.count(b"\n"))
+        candidates = _candidates(rules, page.lower[len(context) :])
+        marks = page.last_starts(len(context))
+        for begin, end in zip([len(context), *marks], [*marks, len(page.data)], strict=True):
+            for rule, pattern in candidates:
+                page.collect(rule, pattern, begin, end, starts[-1])
+            if end < len(page.data):
+                starts = [starts[-1], {}]
+        offset, context = offset + len(data), page.data[-CONTEXT_BYTES:]
+    return starts
+
+
+def _candidates(rules: Sequence[Rule], lower: bytes) -> list[tuple[Rule, Pattern]]:
+    """The patterns whose words all occur. A block has few distinct words, so this is far faster than searching it."""
+    shapes = set(lower.translate(None, string.digits.encode()).split(b"\n"))
+    vocabulary = b" ".join(set(b" ".join(shapes).translate(_LETTERS).split()))
+    occurs = cache(vocabulary.__contains__)
+    return [(rule, pattern) for rule in rules for pattern in rule.patterns if all(map(occurs, pattern.words))]
+
+
+class _Page:
+    """A block, after the end of the one before it."""
+
+    def __init__(self, data: bytes, offset: int, first_line: int) -> None:
+        self.data = data
+        self.lower = data.translate(_LOWER_AND_LF)
+        self.offset = offset
+        self.counted_to, self.counted_line = 0, first_line
+
+    def last_starts(self, begin: int) -> list[int]:
+        last = self.data.rfind(START_LINE, begin)
+        before = self.data.rfind(START_LINE, begin, max(last, 0))
+        return [mark for mark in (before, last) if mark >= 0]
+
+    def collect(self, rule: Rule, pattern: Pattern, begin: int, end: int, sightings: Sightings) -> None:
+        found = list(islice(self._sightings(rule, pattern, begin, end, backwards=True), KEPT))
+        if not found:
+            return
+        known = sightings.get(rule, [])
+        if len(found) == KEPT and (len(known) < KEPT or known[KEPT - 1].offset >= self.offset + begin):
+            found += islice(self._sightings(rule, pattern, begin, end, backwards=False), KEPT)
+        known = sorted({*known, *found})
+        del known[KEPT:-KEPT]
+        sightings[rule] = known
+
+    def _sightings(self, rule: Rule, pattern: Pattern, begin: int, end: int, backwards: bool) -> Iterator[Sighting]:
+        find = self.lower.rfind if backwards else self.lower.find
+        while (at := find(pattern.anchor, begin, end)) >= 0:
+            left, right = self._line_around(at)
+            # In a line longer than the reach, an anchor near the edge of this part needs a part of its own.
+            if backwards:
+                end = min(at, max(left, at - REACH_BYTES // 2 + len(pattern.anchor)))
+            else:
+                begin = min(right, at + REACH_BYTES // 2)
+            line = self.data[left:right].decode(errors="replace")
+            writer, text = split_prefix(line)
+            match = pattern.regex.search(text)
+            if match and not _any_in(rule.unless, [line]) and self._context_fits(rule, left):
+                yield Sighting(self.offset + left, self._line_number(at), writer, text, match.start())
+
+    def _line_around(self, at: int) -> tuple[int, int]:
+        floor, ceiling = max(0, at - REACH_BYTES), at + REACH_BYTES
+        right = self.lower.find(b"\n", at, ceiling)
+        return max(floor, self.lower.rfind(b"\n", floor, at) + 1), ceiling if right < 0 else right
+
+    def _context_fits(self, rule: Rule, left: int) -> bool:
+        if not (rule.after or rule.not_after):
+            return True
+        before = self.lower[max(0, left - CONTEXT_BYTES) : left].rsplit(b"\n", 2 * rule.within + 2)
+        lines = [line.decode(errors="replace") for line in [line for line in before if line][-rule.within :]]
+        return (not rule.after or _any_in(rule.after, lines)) and not _any_in(rule.not_after, lines)
+
+    def _line_number(self, at: int) -> int:
+        """Counted from the last place asked about, which is usually near."""
+        self.counted_line += self.data.count(b"\n", self.counted_to, at) - self.data.count(b"\n", at, self.counted_to)
+        self.counted_to = at
+        return self.counted_line
+
+
+def _any_in(sources: Sequence[str], lines: Sequence[str]) -> bool:
+    text = "\n".join(lines)
+    return any(_regex(source).search(text) for source in sources)
