@@ -29,7 +29,7 @@ _PREFIX = re.compile(
         [
             r'\{"log": ?"',
             rf"{_ISO_TIME} \| [A-Z]{{4,8}} {{1,4}}\| [\w.]{{1,40}} \| ",  # FastChat
-            rf"{_ISO_TIME} \[[A-Z ]{{4,5}}\] \S{{1,120}} \S{{1,80}} - ",  # TorchServe
+            rf"{_ISO_TIME} \[[A-Z ]{{4,5}}\] (W-\d{{4,5}}|\S{{1,40}})(?:-\S{{1,120}})? \S{{1,80}} - ",  # TorchServe
             rf"(?:{_SYSLOG_TIME}|{_ISO_TIME}) ([a-z][\w.-]{{0,62}} [a-z][\w.@/-]{{0,63}})(?:\[\d{{1,9}}\])?: ",
             rf"{_ISO_TIME} (?:std(?:out|err) [FP] )?",  # docker logs -t, and containerd
             r"(?:<\d>)?\[ {0,8}\d{1,9}\.\d{6}\] ",  # dmesg
@@ -72,7 +72,7 @@ def split_prefix(line: str) -> tuple[str, str]:
         prefix = _PREFIX.match(line)
         if prefix is None:
             break
-        if prefix.lastindex and not writer:
-            writer = prefix[prefix.lastindex]
+        if prefix.lastindex:
+            writer += f"{prefix[prefix.lastindex]}/"
         line = line[prefix.end() :]
     return writer, line.strip()

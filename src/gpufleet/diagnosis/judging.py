@@ -74,13 +74,13 @@ class _Start:
                 offsets.add(seen.offset)
         return list(causes.values())
 
-    def events(self, names: Sequence[str], writer: str = "") -> list[int]:
+    def events(self, names: Sequence[str], writer: str | None = None) -> list[int]:
         """Where these events happened. One container's recovery says nothing about another's fault."""
         return [
             seen.offset
             for event in (self.catalogue.events[name] for name in names)
             for seen in self.sightings.get(event, [])
-            if not (event.same_writer and writer and seen.writer) or seen.writer == writer
+            if not event.same_writer or writer is None or writer.startswith(seen.writer)
         ]
 
     def _stands(self, signature: Signature, seen: Sighting) -> bool:

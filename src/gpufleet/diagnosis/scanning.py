@@ -96,10 +96,9 @@ class _Page:
                 end = min(at, max(left, at - REACH_BYTES // 2 + len(pattern.anchor)))
             else:
                 begin = min(right, at + REACH_BYTES // 2)
-            line = self.data[left:right].decode(errors="replace")
-            writer, text = split_prefix(line)
+            writer, text = split_prefix(self.data[left:right].decode(errors="replace"))
             match = pattern.regex.search(text)
-            if match and not _any_in(rule.unless, [line]) and self._context_fits(rule, left):
+            if match and not _any_in(rule.unless, [text]) and self._context_fits(rule, left):
                 yield Sighting(self.offset + left, self._line_number(at), writer, text, match.start())
 
     def _line_around(self, at: int) -> tuple[int, int]:
