@@ -67,6 +67,8 @@ class Catalogue:
     signatures: Sequence[Signature]
     events: dict[str, Event]
     leads: Sequence[Lead]
+    mentions: Sequence[str]
+    prompts: Sequence[str]
 
     @property
     def rules(self) -> list[Rule]:
@@ -88,4 +90,6 @@ def load_catalogue() -> Catalogue:
         [Signature(rank=Rank[entry.pop("rank", "direct").upper()], **entry) for entry in entries("signature")],
         {entry["name"]: Event(**entry) for entry in entries("event")},
         [Lead(**entry) for entry in entries("lead")],
+        [source for document in documents for source in document.get("mentions", [])],
+        [source for document in documents for source in document.get("prompts", [])],
     )

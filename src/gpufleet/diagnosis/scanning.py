@@ -42,7 +42,7 @@ def scan(blocks: Iterable[Block], catalogue: Catalogue) -> list[Sightings]:
     offset, context = 0, b""
     for block in blocks:
         data = plain(block.data)
-        page = _Page(context + data, offset - len(context), block.first_line - context.count(b"\n"))
+        page = _Page(context + data, offset - len(context), block.first_line - context.count(b"\n"), catalogue)
         candidates = _candidates(rules, page.lower[len(context) :])
         marks = page.last_starts(len(context))
         for begin, end in zip([len(context), *marks], [*marks, len(page.data)], strict=True):
@@ -65,7 +65,8 @@ def _candidates(rules: Sequence[Rule], lower: bytes) -> list[tuple[Rule, Pattern
 class _Page:
     """A block, after the end of the one before it."""
 
-    def __init__(self, data: bytes, offset: int, first_line: int) -> None:
+    def __init__(self, data: bytes, offset: int, first_line: int, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
         self.data = data
         self.lower = data.translate(_LOWER_AND_LF)
         self.offset = offset
@@ -98,13 +99,23 @@ class _Page:
                 begin = min(right, at + REACH_BYTES // 2)
             writer, text = split_prefix(self.data[left:right].decode(errors="replace"))
             match = pattern.regex.search(text)
-            if match and not _any_in(rule.unless, [text]) and self._context_fits(rule, left):
+            if not match or _any_in(rule.unless, [text]) or self._only_mentioned(text[: match.start()], left):
+                continue
+            if self._context_fits(rule, left):
                 yield Sighting(self.offset + left, self._line_number(at), writer, text, match.start())
 
     def _line_around(self, at: int) -> tuple[int, int]:
         floor, ceiling = max(0, at - REACH_BYTES), at + REACH_BYTES
         right = self.lower.find(b"\n", at, ceiling)
         return max(floor, self.lower.rfind(b"\n", floor, at) + 1), ceiling if right < 0 else right
+
+    def _only_mentioned(self, lead_in: str, left: int) -> bool:
+        """A prompt with escaped line ends has been split, so what came before on the line as written counts too."""
+        floor = max(0, left - REACH_BYTES)
+        earlier = self.data[max(floor, self.data.rfind(b"\n", floor, left) + 1) : left].partition(b"\r")[0]
+        return _any_in(self.catalogue.mentions, [lead_in]) or _any_in(
+            self.catalogue.prompts, [earlier.decode(errors="replace"), lead_in]
+        )
 
     def _context_fits(self, rule: Rule, left: int) -> bool:
         if not (rule.after or rule.not_after):
