@@ -8,7 +8,7 @@ from itertools import islice
 
 from gpufleet.diagnosis.catalogue import Catalogue, Rule
 from gpufleet.diagnosis.cleaning import plain, split_prefix
-from gpufleet.diagnosis.patterns import Pattern, compile_regex
+from gpufleet.diagnosis.patterns import DIGITS, Pattern, compile_regex
 from gpufleet.diagnosis.reading import Block
 
 START_LINE = b"gpufleet: starting"
@@ -55,11 +55,16 @@ def scan(blocks: Iterable[Block], catalogue: Catalogue) -> list[Sightings]:
 
 
 def _candidates(rules: Sequence[Rule], lower: bytes) -> list[tuple[Rule, Pattern]]:
-    """The patterns whose words all occur. A block has few distinct words, so this is far faster than searching it."""
-    shapes = set(lower.translate(None, string.digits.encode()).split(b"\n"))
-    vocabulary = b" ".join(set(b" ".join(shapes).translate(_LETTERS).split()))
-    occurs = cache(vocabulary.__contains__)
-    return [(rule, pattern) for rule in rules for pattern in rule.patterns if all(map(occurs, pattern.words))]
+    """The patterns that may match. A block has few distinct words, and few distinct lines apart from their numbers."""
+    shapes = b"\n".join(set(lower.translate(None, DIGITS).split(b"\n")))
+    vocabulary = b" ".join(set(shapes.translate(_LETTERS).split()))
+    has_word, has_phrase = cache(vocabulary.__contains__), cache(shapes.__contains__)
+    return [
+        (rule, pattern)
+        for rule in rules
+        for pattern in rule.patterns
+        if all(map(has_word, pattern.words)) and all(any(map(has_phrase, phrases)) for phrases in pattern.phrases)
+    ]
 
 
 class _Page:
