@@ -8,25 +8,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from gpufleet.agent.build_locks import LOCAL_FILESYSTEMS
 from gpufleet.probe.snapshot import Extensions
 from gpufleet.probe.tooling import BuildLock
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
+from gpufleet.validation.findings import Repair
 
-# On any other, a process of another machine may hold the lock.
-LOCAL_FILESYSTEMS = {
-    "btrfs",
-    "ext2",
-    "ext3",
-    "ext4",
-    "f2fs",
-    "jfs",
-    "overlay",
-    "ramfs",
-    "rootfs",
-    "tmpfs",
-    "xfs",
-    "zfs",
-}
 # From here torch takes an flock, which dies with its holder, and leaves the file.
 FLOCK_TORCH = (2, 14)
 
@@ -42,7 +29,10 @@ def _mismatch(found: Extensions) -> str | None:
 
 @check("extensions.abi", needs=["stack.packages"], reads=["stack", "environment"])
 def ops_load(host: Host) -> Iterator[Finding]:
-    """The built ops load in this torch."""
+    """The built ops load in this torch.
+
+    They were built for this torch, CUDA, CPU and these cards.
+    """
     stack, planned = host.snapshot.stack, host.plan.stack
     where = stack or host.snapshot.environment
     found, proof = (where.extensions, where.proof) if where else (None, None)
@@ -50,13 +40,16 @@ def ops_load(host: Host) -> Iterator[Finding]:
     if stack and planned and stack.build != planned.build:
         built, wanted = stack.build.model_dump(), planned.build.model_dump()
         differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
-        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix)
+        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix).mended_by(Repair("restore"))
     elif found is None or not found.ops:
         yield skip("there are no prebuilt ops")
     elif mismatch := _mismatch(found):
-        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix)
+        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix).mended_by(Repair("rebuild ops"))
     elif proof and proof.ops:
-        yield fail("; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items()), fix=fix)
+        message = "; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items())
+        yield fail(message, fix=f"invoke repair --deep --limit {host.name}" if planned else fix).mended_by(
+            Repair("rebuild ops")
+        )
     else:
         yield ok(f"{', '.join(found.ops)}: built for torch {found.built_for_torch}{', and loaded' * bool(proof)}")
 
@@ -103,12 +96,15 @@ def _judge(host: Host, lock: BuildLock) -> Finding:
             message, fix=f"Validate as root. If nothing is building, the next load will hang. Then: {remove}"
         )
     message = f"a dead build of {lock.owner} has left {lock.path}; the next load will hang"
-    return fail(message, fix=f"On {host.name}: {remove}, then restart whatever waits for it.")
+    return fail(message, fix=f"invoke repair --limit {host.name}").mended_by(Repair("unlock", lock.path))
 
 
 @check("extensions.locks", reads=["build_locks"])
 def no_stale_lock(host: Host) -> Iterator[Finding]:
-    """No dead build has left its lock in an extension cache."""
+    """No dead build has left its lock in an extension cache.
+
+    See [build locks](checks.md#build-locks).
+    """
     found = host.snapshot.build_locks
     yield from (_judge(host, lock) for lock in found.locks)
     if found.unreadable:
@@ -122,7 +118,10 @@ def no_stale_lock(host: Host) -> Iterator[Finding]:
 
 @check("extensions.build", needs=["stack.packages", "extensions.abi"], reads=["stack", "environment"], deep=True)
 def new_extension_works(host: Host) -> Iterator[Finding]:
-    """A new extension compiles, loads and computes as the services' user, and an op of DeepSpeed agrees with torch."""
+    """A new extension compiles, loads and computes as the services' user, and an op of DeepSpeed agrees with torch.
+
+    It has 15 minutes.
+    """
     runtime, request = host.snapshot.runtime, host.request("extension")
     tools = ["toolkit.files", "toolkit.version"] * host.plan.on_gpus + ["toolkit.compiler"]
     if request is None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from gpufleet.fleet.settings import is_loopback
@@ -21,9 +22,7 @@ def _controller_answers(host: Host, controller: Placed) -> Finding:
         return blocked(cause)
     if error := host.trial(controller, "controller")["error"]:
         cause = host.fault(controller, "service.config")
-        return (
-            blocked(cause) if cause else fail(f"{controller.name} does not answer: {error}", host.restart(controller))
-        )
+        return blocked(cause) if cause else host.wedged(controller, f"{controller.name} does not answer: {error}")
     calls = {one.host: host.tried(one, "controller") for one in controller.callers if one.host != host.name}
     errors = [call["error"] for call in calls.values() if call]
     if len(errors) > 1 and all(errors):
@@ -33,7 +32,10 @@ def _controller_answers(host: Host, controller: Placed) -> Finding:
 
 @check("fastchat.controller", services=[Controller, Member], needs=["host.proxy"])
 def reaches_controller(host: Host, service: Placed) -> Iterator[Finding]:
-    """The controller answers, and the workers, the API and the web UI reach it."""
+    """The controller answers, and the workers, the API and the web UI reach it.
+
+    A broken link is reported on the caller's host; if several hosts call and none gets through, on the controller's.
+    """
     controller = controller_of(service)
     if controller is service:
         yield _controller_answers(host, controller)
@@ -67,7 +69,10 @@ def _cut_off(host: Host, worker: Placed, failed: Collection[str]) -> Finding | N
 
 @check("fastchat.worker-address", services=[Worker], needs=["service.running"])
 def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
-    """The controller, the API and the web UI reach the address that the worker advertises."""
+    """The controller, the API and the web UI reach the address that the worker advertises.
+
+    Reported on the worker's host.
+    """
     callers = {caller.host: caller for caller in worker.callers if caller.host != host.name}
     calls = {name: call for name in callers if (call := host.tried(worker, f"from {name}"))}
     failed = {name: call["error"] for name, call in calls.items() if call["error"]}
@@ -77,11 +82,7 @@ def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
         yield fail(message, fix=f"Start it with --worker-address {worker.url}.")
     elif error := host.trial(worker, f"from {host.name}")["error"]:
         cause = host.fault(worker, "service.config")
-        yield (
-            blocked(cause)
-            if cause
-            else fail(f"{worker.name} does not answer its own host: {error}", host.restart(worker))
-        )
+        yield (blocked(cause) if cause else host.wedged(worker, f"{worker.name} does not answer its own host: {error}"))
     elif failed and (cause := _cut_off(host, worker, failed)):
         yield blocked(cause)
     elif failed:
@@ -142,7 +143,11 @@ def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
 
 @check("fastchat.registry", services=[Controller, Worker], needs=["fastchat.controller", "fastchat.worker-address"])
 def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
-    """The registered workers are exactly the inventory's."""
+    """The registered workers are exactly the inventory's.
+
+    A stranger is reported on the controller's host. An unmanaged controller lists only models, so it is at best
+    unknown. A worker whose host is silent or in maintenance, and has no `address`, excuses one entry for its models.
+    """
     controller = controller_of(service)
     registry = host.trial(controller, "registry")
     if registry["error"]:
@@ -157,7 +162,7 @@ def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
         if set(models) <= set(listed):
             yield ok(f"{service.name} is registered for {', '.join(models)}")
         else:
-            yield fail(f"{service.name} runs, but {controller.label} does not list it", fix=host.restart(service))
+            yield host.wedged(service, f"{service.name} runs, but {controller.label} does not list it")
 
 
 def _worker_generates(host: Host, worker: Placed) -> Finding:
@@ -168,7 +173,9 @@ def _worker_generates(host: Host, worker: Placed) -> Finding:
             host.fault(worker, "fastchat.worker-address") if host.trial(worker, f"from {host.name}")["error"] else None
         )
         message = f"{worker.name} does not finish a stream: {result['error']}"
-        return blocked(cause) if cause else fail(message, fix=f"See why: {host.read_log(worker)}")
+        return (
+            blocked(cause) if cause else replace(host.wedged(worker, message), fix=f"See why: {host.read_log(worker)}")
+        )
     if not sample.accepts(result["text"]):
         if cause := host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
             return blocked(cause)
@@ -195,7 +202,7 @@ def _api_streams(host: Host, api: Placed, model: str, workers: list[Placed]) -> 
     return fail(f"{api.name} does not stream {model}: {result['error']}", fix=f"See why: {host.read_log(api)}")
 
 
-@check("fastchat.generate", services=[Worker, Api], needs=["service.running"])
+@check("fastchat.generate", reads_log=True, services=[Worker, Api], needs=["service.running"])
 def streams_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
     """Each worker, and the API for each model, streams sane text to a proper end."""
     if isinstance(service.spec, Worker):

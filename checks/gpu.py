@@ -29,7 +29,10 @@ def _lack(what: str, code: Code, cards: list[Card], fix: str) -> Finding | None:
 
 @check("gpu.arch", needs=["stack.packages", "extensions.abi"], reads=["driver", "stack", "environment"])
 def code_suits_cards(host: Host) -> Iterator[Finding]:
-    """torch and the ops have code for every card."""
+    """torch and the ops have code for every card.
+
+    PTX alone is a warning.
+    """
     torch, deepspeed = host.snapshot.runtime.torch, host.snapshot.runtime.deepspeed
     cards = host.snapshot.driver.working_cards
     if not host.plan.on_gpus or torch is None:
@@ -53,7 +56,10 @@ def code_suits_cards(host: Host) -> Iterator[Finding]:
 
 @check("gpu.ids", services=[GpuService], needs=[PLAN], reads=["driver"])
 def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service's cards exist, and each of its processes is on one of them."""
+    """The service's cards exist, and each of its processes is on one of them.
+
+    They are traced by pid and UUID. If the driver lists none, it is unknown.
+    """
     found = host.occupancy.processes_of(service)
     strays = [(card, process) for card, process in found if card not in service.cards]
     planned = numbered(service.cards) if service.cards else "no GPU"
@@ -75,7 +81,7 @@ def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Findin
         yield ok(
             f"{service.name}: " + ", ".join(f"pid {process.pid} is on GPU {card.index}" for card, process in found)
         )
-    elif cause := host.fault(service, "service.running"):
+    elif cause := host.fault(service, "service.running", "service.config"):
         yield blocked(cause)
     else:
         fix = "Check that it does not run on the CPU. In a container, NVML's pids cannot be traced."
@@ -84,7 +90,11 @@ def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Findin
 
 @check("gpu.memory", services=[GpuService], needs=[PLAN], reads=["driver", "models"])
 def model_fits(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service's models fit its cards, beside what others hold there."""
+    """The service's models fit its cards, beside what others hold there.
+
+    See [the estimate](gpus.md#whether-a-model-fits). One that does not fit, for a service that runs, is a warning. A
+    model of unknown size passes once it is seen loaded.
+    """
     found = host.occupancy.processes_of(service)
     cards = service.cards or list({card.uuid: card for card, _ in found}.values())
     if not cards:
@@ -114,7 +124,12 @@ def _too_full(cards: list[Card]) -> Finding:
     )
 
 
-@check("gpu.compute", needs=["stack.packages", "driver.version", "gpu.arch"], reads=["driver"], deep=True)
+@check(
+    "gpu.compute",
+    needs=["stack.packages", "driver.version", "driver.fabric-manager", "gpu.arch"],
+    reads=["driver"],
+    deep=True,
+)
 def cards_compute(host: Host) -> Iterator[Finding]:
     """A matrix product is right on every card."""
     if not host.plan.on_gpus or host.snapshot.runtime.torch is None:

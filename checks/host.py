@@ -1,17 +1,13 @@
-"""The host itself."""
+"""Reaching the host, and its ports."""
 
 from collections.abc import Iterator
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from gpufleet.agent.common import human_size, mask_credentials
+from gpufleet.agent.common import mask_credentials
 from gpufleet.agent.drift import PROXY_VARIABLES
-from gpufleet.plan.changes import Changes, port_problems
+from gpufleet.plan.changes import port_problems
 from gpufleet.services.base import Placed, Service
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
-
-# TorchServe unpacks every model at each start, and logs need room too.
-DISK_FAILS_BELOW = 10**9
-DISK_WARNS_BELOW = 5 * 10**9
 
 
 @check("host.reachable")
@@ -20,26 +16,25 @@ def answers(host: Host) -> Iterator[Finding]:
     yield ok(f"it answers, as {host.snapshot.login}")
 
 
-@check("host.disk", reads=["disks"])
-def has_room(host: Host) -> Iterator[Finding]:
-    """There is room to run, and to install what is planned."""
-    changes = Changes.of(host.plan, host.workspace)
-    prefix_device = host.snapshot.disks[0].device
-    for disk in {disk.device: disk for disk in reversed(host.snapshot.disks)}.values():
-        needed = changes.disk_needed if changes and disk.device == prefix_device else 0
-        free = f"{human_size(disk.free)} is free in {disk.path}"
-        if disk.free < max(needed, DISK_FAILS_BELOW):
-            wanted = human_size(max(needed, DISK_FAILS_BELOW))
-            yield fail(f"{free}, and {wanted} is needed", fix="Free some disk, or choose another prefix or models_dir.")
-        elif disk.free < needed + DISK_WARNS_BELOW:
-            yield warn(f"only {free}", fix="Free some disk.")
-        else:
-            yield ok(free)
+@check("host.address", reads=["addresses"])
+def address_is_its_own(host: Host) -> Iterator[Finding]:
+    """The host can bind its address and those that its services listen on, and peers can call them."""
+    found = host.snapshot.addresses
+    # Behind NAT, an unmanaged service may well be called at an address that is not the host's.
+    if errors := [one.error for one in found.values() if one.error]:
+        yield warn("; ".join(errors), fix="Unless it is behind NAT, give one that `ip address` shows on the host.")
+    elif found or host.plan.address:
+        yield ok(f"{', '.join(found) or host.plan.address} is its own")
+    else:
+        yield ok("only loopback is used")
 
 
 @check("host.ports", services=[Service], reads=["listeners", "services"])
 def ports_are_ours(host: Host, service: Placed) -> Iterator[Finding]:
-    """A service's ports are free or its own."""
+    """A service's ports are free or its own.
+
+    A web UI or API that answers beyond loopback with no login is a warning.
+    """
     problems = list(port_problems(service, host.snapshot)) if service.managed else []
     status = (host.tried(service, "answers") or {}).get("status")
     if problems:
@@ -59,7 +54,10 @@ def _is_exempt(address: str, no_proxy: str) -> bool:
 
 @check("host.proxy", services=[Service], reads=["listeners", "services"])
 def no_proxy_between_peers(host: Host, service: Placed) -> Iterator[Finding]:
-    """No proxy catches a service's calls within the fleet."""
+    """No proxy catches a service's calls within the fleet.
+
+    A harmless one that is not the inventory's is a warning.
+    """
     seen = host.snapshot.services.get(service.name)
     process = seen if service.managed else service.listener
     if process is None or process.env is None:

@@ -1,15 +1,19 @@
 """DeepSpeed-MII, by a real request. /healthz answers with no model behind it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpufleet.services.base import Placed
 from gpufleet.services.mii import Mii
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok
 
 
-@check("mii.generate", services=[Mii], needs=["service.running"])
+@check("mii.generate", reads_log=True, services=[Mii], needs=["service.running"])
 def generates_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
-    """MII continues a prompt with sane text."""
+    """MII continues a prompt with sane text.
+
+    `/healthz` is not trusted: it answers with no model behind it.
+    """
     assert isinstance(service.spec, Mii)
     sample, result = service.spec.sample, host.trial(service, "generate")
     if not result["error"] and sample.accepts(result["text"]):
@@ -18,7 +22,7 @@ def generates_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
         yield blocked(cause)
     elif result["error"]:
         message = f"{service.name} does not generate, whatever /healthz says: {result['error']}"
-        yield fail(message, fix=f"See why: {host.read_log(service)}")
+        yield replace(host.wedged(service, message), fix=f"See why: {host.read_log(service)}")
     else:
         message = f"{service.name} answers with rubbish: {sample.prompt!r} was continued with {result['text']!r}"
         yield fail(message, fix="Check its weights and GPUs. If this model is right to, give it its own sample.")

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from gpufleet.plan.changes import missing_sources
 from gpufleet.services.base import GpuService, Placed
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip
+from gpufleet.validation.findings import Repair
 
 
 @check("model.files", services=[GpuService], reads=["models"])
 def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
-    """Weights and archives are present, whole and permitted."""
+    """Weights and archives are present, whole and permitted.
+
+    The services' user can read them.
+    """
     if service.managed and host.snapshot.stack is None and (cause := host.fault(service, "stack.packages")):
         yield blocked(cause)  # nothing was ever deployed
         return
@@ -23,7 +27,8 @@ def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
         fix = (
             host.restore_file() if faulty.replace else "Mend the files on the host, or correct model in the inventory."
         )
-        yield fail(f"{service.name}: {faulty.fault}", fix)
+        finding = fail(f"{service.name}: {faulty.fault}", fix)
+        yield finding.mended_by(Repair("restore")) if faulty.replace and not host.snapshot.deep else finding
     elif states:
         yield ok(f"{service.name}: whole and readable: {', '.join(states)}")
     else:

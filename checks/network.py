@@ -47,7 +47,10 @@ def _verdict(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | No
 
 @check("network.collective", needs=["stack.packages", "gpu.compute"], deep=True)
 def all_reduce_sums(host: Host) -> Iterator[Finding]:
-    """An all-reduce across the group gives the right sum in time."""
+    """An all-reduce across the group gives the right sum in time.
+
+    See [the all-reduce](checks.md#the-all-reduce).
+    """
     request = host.request("all-reduce")
     if request is None and host.plan.on_gpus and not any(map(has_room, host.snapshot.driver.cards)):
         yield unknown("no card has room for a rank", fix="Stop a service, and validate again.")

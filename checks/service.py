@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from gpufleet.agent.drift import changed_settings, changed_variables
 from gpufleet.services.base import Placed, Service
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
+from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
 
 CRASH_LOOP_EXITS = 3
 SETTLED_SECONDS = 120
+ON_GPU = ("driver.libraries", "driver.fabric-manager", "gpu.compute")
 
 
 def _why_down(host: Host, service: Placed) -> Finding | None:
@@ -30,18 +32,30 @@ def _why_down(host: Host, service: Placed) -> Finding | None:
         since = f", {seen.uptime:.0f} s after its start" if seen and seen.uptime is not None else ""
         return fail(f"{service.name} does not listen on port {service.port}{since}", fix=log)
     if answer and answer["error"]:
-        return fail(f"{service.name} does not answer: {answer['error']}", fix=host.restart(service))
+        return host.wedged(service, f"{service.name} does not answer: {answer['error']}")
     return None
 
 
-@check("service.running", services=[Service], needs=["host.ports", "host.proxy"], reads=["listeners", "services"])
+@check(
+    "service.running",
+    reads_log=True,
+    services=[Service],
+    needs=["host.ports", "host.proxy"],
+    reads=["listeners", "services"],
+)
 def is_up(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service is up, and not crash-looping."""
+    """The service is up, and not crash-looping.
+
+    A death in the last ten minutes is a warning.
+    """
     seen = host.snapshot.services.get(service.name)
     if seen and seen.state == "stopped":
         yield fail(f"{service.name} is stopped", fix=host.restart(service))
     elif down := _why_down(host, service):
-        cause = host.fault(service, "stack.packages", "model.files", "gpu.compute", *service.spec.start_needs)
+        cause = host.fault(service, "stack.packages", "model.files", "host.memory", *service.spec.start_needs)
+        cause = cause or (host.fault(service, *ON_GPU) if service.spec.gpu_request().count else None)
+        if any(lock.path.startswith(f"{service.work}/") for lock in host.snapshot.build_locks.locks):
+            cause = cause or host.fault(service, "extensions.locks")
         yield blocked(cause) if cause else down
     elif seen and seen.exits:
         message = f"{service.name} runs again, but it died in the last ten minutes ({seen.exits[-1]})"
@@ -52,16 +66,24 @@ def is_up(host: Host, service: Placed) -> Iterator[Finding]:
 
 @check("service.config", services=[Service], needs=[PLAN, "service.running"], reads=["services", "release"])
 def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service runs with the planned settings."""
+    """The service runs with the planned settings.
+
+    That is its unit, files, environment and secrets. No service is left that the inventory lacks. A secret that the
+    control machine lacks makes it unknown.
+    """
     wanted, seen = host.plan.released(service), host.snapshot.services.get(service.name)
     if wanted is None or seen is None:
         yield skip(f"{service.name}: gpufleet has no settings for it")
     elif reasons := changed_settings(wanted, seen.model_dump()):
         # A new stack or model, or a peer's bad address, changes the command too.
         peers = service.spec.waits_for(service.callees)
-        causes = [host.fault(service, "extensions.abi", "model.files"), *(host.fault(peer, PLAN) for peer in peers)]
+        causes = [
+            host.fault(service, "extensions.abi", "model.files", "gpu.count", "gpu.health"),
+            *(host.fault(peer, PLAN) for peer in peers),
+        ]
         cause = next(filter(None, causes), None) if host.plan.is_undeployed(service) else None
-        yield blocked(cause) if cause else fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again())
+        finding = fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again()).mended_by(Repair("restore"))
+        yield blocked(cause) if cause else finding
     elif seen.overrides:
         fix = f"Move what it sets into the inventory and delete it. Then: {host.restart(service)}"
         if changed := changed_variables(wanted, seen.model_dump()):

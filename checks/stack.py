@@ -8,6 +8,7 @@ from packaging.utils import canonicalize_name
 from gpufleet.agent.fingerprint import RECORD
 from gpufleet.probe.snapshot import Environment, Proof
 from gpufleet.validation import Finding, Host, check, fail, ok, skip
+from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
 
 # In an environment of unknown history, a conflict elsewhere is common and mostly harmless.
@@ -48,7 +49,10 @@ def _unmanaged_packages(host: Host) -> Finding:
 
 @check("stack.packages", needs=[PLAN], reads=["stack", "environment"])
 def packages_equal_lock(host: Host) -> Iterator[Finding]:
-    """The installed packages equal the lock, import, and agree with each other."""
+    """The installed packages equal the lock, import, and agree with each other.
+
+    On an unmanaged host, the serving packages have what they require.
+    """
     planned, installed = host.plan.stack, host.snapshot.stack
     if planned is None:
         yield _unmanaged_packages(host)
@@ -59,11 +63,14 @@ def packages_equal_lock(host: Host) -> Iterator[Finding]:
             f"{installed.id} was not built from the present lock of {planned.lock.name}", fix=host.deploy_again()
         )
     elif faults := [change.message for change in installed.changes]:
+        repair = Repair("rebuild stack" if host.snapshot.deep else "restore")
         more = f"; and {len(faults) - 5} more" if faults[5:] else ""
-        yield fail("; ".join(faults[:5]) + more, fix=host.restore_file())
+        yield fail("; ".join(faults[:5]) + more, fix=host.restore_file()).mended_by(repair)
     elif faults := _failed_imports(installed.proof):
         record = host.snapshot.layout.stacks / installed.id / RECORD
-        yield fail("; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}")
+        yield fail("; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}").mended_by(
+            Repair("rebuild stack")
+        )
     else:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"

@@ -32,7 +32,10 @@ def _why_no_nvcc_is_needed(host: Host) -> str | None:
 
 @check("toolkit.files", needs=["stack.packages"], reads=READS)
 def toolkit_is_whole(host: Host) -> Iterator[Finding]:
-    """nvcc, the CUDA headers and the libraries are there."""
+    """nvcc, the CUDA headers and the libraries are there.
+
+    Missing cuBLAS, cuSPARSE, cuSOLVER or cuRAND files are a warning.
+    """
     runtime = host.snapshot.runtime
     if reason := _why_no_nvcc_is_needed(host) or (
         not host.snapshot.stack and host.settings.device == "cpu" and "it uses no GPU"
@@ -57,7 +60,10 @@ def toolkit_is_whole(host: Host) -> Iterator[Finding]:
 
 @check("toolkit.version", needs=["stack.packages"], reads=READS)
 def nvcc_matches_torch(host: Host) -> Iterator[Finding]:
-    """nvcc is of the CUDA major version that torch was built for."""
+    """nvcc is of the CUDA major version that torch was built for.
+
+    Another minor passes, unless this DeepSpeed refuses the pair.
+    """
     torch, toolkit, deepspeed = (
         host.snapshot.runtime.torch,
         host.snapshot.runtime.toolkit,
@@ -104,7 +110,10 @@ def _compiler_faults(toolkit: Toolkit, torch: Torch) -> Iterator[tuple[str, str]
 
 @check("toolkit.compiler", needs=["stack.packages"], reads=READS)
 def compiler_suits(host: Host) -> Iterator[Finding]:
-    """The compiler suits torch and nvcc; ninja and Python's headers are there; libstdc++ is new enough."""
+    """The compiler suits torch and nvcc; ninja and Python's headers are there; libstdc++ is new enough.
+
+    A libstdc++ older than the compiler's is a warning.
+    """
     runtime = host.snapshot.runtime
     if runtime.torch is None or runtime.toolkit is None:
         yield skip("no torch is known on this host")

@@ -24,7 +24,10 @@ def java_is_new_enough(host: Host, service: Placed) -> Iterator[Finding]:
 
 @check("torchserve.token", services=[TorchServe], needs=["service.running"])
 def key_works(host: Host, service: Placed) -> Iterator[Finding]:
-    """TorchServe asks for a key, and accepts the one in its key file."""
+    """TorchServe asks for a key, and accepts the one in its key file.
+
+    An expired key is renewed, with a warning.
+    """
     result = host.trial(service, "examination")
     print_key = f"invoke key --limit {host.name} --service {service.name}"
     if result["error"]:
@@ -62,18 +65,17 @@ def config_is_not_overridden(host: Host, service: Placed) -> Iterator[Finding]:
         yield ok(f"{service.name} reads no snapshot")
 
 
-@check("torchserve.workers", services=[TorchServe], needs=["torchserve.token"])
+@check("torchserve.workers", reads_log=True, services=[TorchServe], needs=["torchserve.token"])
 def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
-    """Every planned worker of every model is READY."""
+    """Every planned worker of every model is READY.
+
+    `/ping` is not trusted: it says Healthy with no working model.
+    """
     assert isinstance(service.spec, TorchServe)
     result = host.trial(service, "examination")
     if result["error"]:
         cause = host.fault(service, "service.config")
-        yield (
-            blocked(cause)
-            if cause
-            else fail(f"{service.name} does not answer: {result['error']}", host.restart(service))
-        )
+        yield (blocked(cause) if cause else host.wedged(service, f"{service.name} does not answer: {result['error']}"))
     elif result["key_refused"]:
         yield unknown(f"{service.name}: its models cannot be listed without a key")
     for name, model in result.get("models", {}).items():
@@ -91,7 +93,7 @@ def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
             yield fail(f"{service.name}: {name} {state}, whatever /ping says", fix=f"See why: {host.read_log(service)}")
 
 
-@check("torchserve.predict", services=[TorchServe], needs=["torchserve.workers"])
+@check("torchserve.predict", reads_log=True, services=[TorchServe], needs=["torchserve.workers"])
 def sample_is_answered(host: Host, service: Placed) -> Iterator[Finding]:
     """Each model answers its sample request."""
     assert isinstance(service.spec, TorchServe)

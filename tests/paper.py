@@ -8,7 +8,7 @@ from gpufleet.probe.hardware import Card, Driver, GpuProcess
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.validation.deep import deep_rounds
 from gpufleet.validation.engine import Validation
-from gpufleet.validation.registry import known_ids, load_checks, select_checks
+from gpufleet.validation.registry import load_checks, select_checks
 from gpufleet.validation.run import plan_trials
 from tests.support import ROOT
 
@@ -22,6 +22,7 @@ EXTENSIONS = {
     "torch": "2.14.1+cu130",
     "torch_cuda": "13.0",
 }
+SPACE = {"total": 10**11, "available": 10**11}
 GCC = {"name": "c++", "gcc": 11, "glibcxx": 29}
 
 
@@ -41,12 +42,13 @@ def tooling(torch="2.14.1", cuda="13.0", architectures=((8, 0),), **toolkit):
     }
 
 
-def fleet_of(hosts, workspace=ROOT):
-    return build_fleet(hosts, workspace, known_ids(load_checks(workspace)))
+def fleet_of(hosts, workspace=ROOT, groups=None):
+    return build_fleet(hosts, workspace, load_checks(workspace), groups)
 
 
 def driver(used=(0,), version="580.95.05", **card):
-    defaults = {"name": "A100", "capability": (8, 0), "total_mib": 40960} | card
+    defaults = {"name": "A100", "capability": (8, 0), "total_mib": 40960, "persistent": True}
+    defaults |= {"throttle_bits": 0, "pcie_lanes": (16, 16)} | card
     cards = [Card(index=index, uuid=f"GPU-{index:036}", used_mib=mib, **defaults) for index, mib in enumerate(used)]
     return Driver(version=version, cards=cards)
 
@@ -84,7 +86,8 @@ def bare(number=1, **changes):
         "glibc": "2.36",
         "cpu_type": "some",
         "systemd": True,
-        "driver": Driver(error="no NVIDIA driver is installed"),
+        "driver": Driver(error="no NVIDIA driver is installed", fault="no library"),
+        "resources": {"memory": SPACE, "shm": SPACE, "login_limits": {}},
         "disks": [{"path": "/opt/gpufleet", "free": 10**11, "device": 1}],
     }
     return Snapshot.model_validate(fields | changes)
@@ -104,6 +107,7 @@ def after_deploy(plan):
             "pid": 7,
             "env": one.process.env,
             "command": ["java", "-ncs"],
+            "limits": {"files": 65536},
         }
         for one in plan.services
     ]
@@ -150,7 +154,7 @@ class PaperFleet:
         self.hosts, self.workspace = hosts, workspace
         self.snapshots = {name: bare(number, **snapshot_changes) for number, name in enumerate(hosts, 1)}
         self.snapshots |= {name: after_deploy(plan) for name, plan in self.plan().items() if plan.release}
-        self.results = {}
+        self.results, self.groups = {}, {}
 
     def plan(self):
         return make_plan(fleet_of(self.hosts, self.workspace), self.snapshots)
@@ -178,8 +182,10 @@ class PaperFleet:
         self.trials = {key: trial for trials in rounds for key, trial in trials.items()}
         results |= {key: _good_result(None, trial) | self.results.get(key, {}) for key, trial in self.trials.items()}
         silent = {name: Failure("no answer", "Bring it back.") for name in self.hosts if name not in self.snapshots}
-        validation = Validation(fleet_of(self.hosts, self.workspace), plan, checks, silent, results, self.trials, deep)
-        return validation.findings(hosts, selected)
+        self.validation = Validation(
+            fleet_of(self.hosts, self.workspace, self.groups), plan, checks, silent, results, self.trials, deep
+        )
+        return self.validation.findings(hosts, selected)
 
     def said(self, check, **options):
         """The statuses and messages of one check, as one text."""

@@ -18,6 +18,10 @@ class Problem:
     fix: str
     silent_peer: str | None = None
     """The host whose silence is the real cause."""
+    rests_on: tuple[str, ...] = ()
+    """Checks whose failure is the real cause."""
+    unmeasured: bool = False
+    """It stops a deploy, but is no known fault."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from gpufleet.agent import build_locks
+from gpufleet.agent.common import Failure
 from gpufleet.agent.layout import Layout
 from tests.support import eventually
 
@@ -56,3 +57,16 @@ def test_the_torch_that_built_there(lock, tmp_path):
     (tmp_path / "torch/version.py").write_text("__version__ = '2.14.1+cu130'\n")
     (lock.parent / "build.ninja").write_text(f"cflags = -isystem {tmp_path}/torch/include -fPIC")
     assert build_locks.examine(lock)["built_by"] == "2.14.1+cu130"
+
+
+def test_a_lock_that_was_taken_since_it_was_judged_stays(lock):
+    with open(lock), pytest.raises(Failure, match="no longer certainly stale"):
+        build_locks.remove_if_stale(str(lock))
+    assert lock.exists()
+
+
+def test_nothing_is_removed_through_a_link(lock, tmp_path):
+    (tmp_path / "swapped").symlink_to(lock.parent)
+    with pytest.raises(Failure):
+        build_locks.remove_if_stale(str(tmp_path / "swapped/lock"))
+    assert (lock.exists(), build_locks.remove_if_stale(str(tmp_path / "gone/lock"))) == (True, False)

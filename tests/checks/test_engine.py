@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.errors import UsageError
-from gpufleet.report.findings import findings_text
+from gpufleet.report.reference import reference
 from gpufleet.validation.findings import all_well
 from gpufleet.validation.registry import load_checks, select_checks
 from tests.paper import WORKER, PaperFleet, bare, driver, sized, three_hosts
@@ -24,14 +24,16 @@ def with_site_check(folder, check_id="site.rack", message="host.name"):
 
 def test_every_check_passes_on_a_healthy_fleet():
     hosts = three_hosts() | {"gpu": {"mii": [WORKER | {"gpu_count": 2}]}}
-    findings = PaperFleet(hosts, driver=driver([0, 0]), models=sized()).findings(deep=True)
+    switched = {"fabric_manager": {"running": True, "version": "580.95.05"}}
+    fleet = PaperFleet(hosts, driver=driver([0, 0]), models=sized(), nvidia=switched)
+    fleet.groups = {"nodes": ["one", "two"]}
+    findings = fleet.findings(deep=True)
     assert {finding.check for finding in findings if finding.status == "pass"} == set(load_checks(ROOT))
-    assert [finding.status for finding in findings if finding.status != "pass"] == ["skip"] * 46
+    assert [finding.status for finding in findings if finding.status != "pass"] == ["skip"] * 65
 
 
-def test_the_manual_lists_every_check():
-    manual = (ROOT / "docs/checks.md").read_text()
-    assert [check for check in load_checks(ROOT) if f"| `{check}` |" not in manual] == []
+def test_the_reference_page_is_not_stale():
+    assert (ROOT / "docs/check-reference.md").read_text() == reference(), "Run: python -m gpufleet.report.reference"
 
 
 @pytest.mark.parametrize("host", ["ctl", "one"])
@@ -107,16 +109,6 @@ def test_an_id_used_twice_is_an_error(tmp_path):
         load_checks(with_site_check(tmp_path, "host.disk"))
 
 
-def test_the_text_is_grouped_by_host_with_faults_first(paper):
-    paper.results["two", "w", "generate"] = {"error": "\x1b[2J[bold]broke"}
-    lines = "\n".join(line.plain for line in findings_text(paper.findings(), ok=False)).splitlines()
-    assert lines[0].split()[:3] == ["two", "FAIL", "fastchat.generate"]
-    assert lines[0].endswith("stream: [2J[bold]broke")
-    assert lines[1].split()[0] == "fix:"
-    hosts = [line.split()[0] for line in lines[2:-1] if line]
-    assert hosts == sorted(hosts, key=["two", "ctl", "one"].index)
-
-
 @pytest.mark.parametrize(("statement", "status"), [("return fail('m', 'f')", "fail"), ("yield 'text'", "unknown")])
 def test_a_check_that_does_not_yield_findings(tmp_path, statement, status):
     (tmp_path / "checks").mkdir()
@@ -124,3 +116,12 @@ def test_a_check_that_does_not_yield_findings(tmp_path, statement, status):
         SITE_CHECK.format(id="site.x", message="1").partition("yield")[0] + statement
     )
     PaperFleet({"h": {"device": "cpu"}}, tmp_path).only_fault(status, "h", "site.x")
+
+
+def test_checks_that_need_each_other_are_an_error(tmp_path):
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "checks/site.py").write_text(
+        SITE_CHECK.format(id="site.x", message="1").replace("')", "', needs=['site.x'])")
+    )
+    with pytest.raises(UsageError, match="need each other"):
+        load_checks(tmp_path)

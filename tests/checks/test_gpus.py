@@ -17,7 +17,8 @@ def test_a_healthy_gpu_host(fleet):
     statuses = {
         finding.check: finding.status for finding in fleet.findings(only="gpu,driver,toolkit,extensions", deep=True)
     }
-    assert (len(statuses), set(statuses.values())) == (12, {"pass"})
+    assert statuses.pop("driver.fabric-manager") == "skip"
+    assert (len(statuses), set(statuses.values())) == (19, {"pass"})
     assert fleet.said("gpu.compute") == "skip: it runs only with --deep"
 
 

@@ -67,7 +67,7 @@ def unmanaged(torch="2.14.1", **extensions):
         {"name": "unrelated", "version": "1", "requires": ["absent"]},
     ]
     environment = Environment(python="3.10.4", packages=packages, extensions=EXTENSIONS | extensions)
-    return PaperFleet({"h": {"managed": False, "python": "/env/bin/python"}}, environment=environment)
+    return PaperFleet({"h": {"managed": False, "device": "cpu", "python": "/env/bin/python"}}, environment=environment)
 
 
 def test_an_unmanaged_environment():

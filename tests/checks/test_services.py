@@ -66,9 +66,13 @@ def test_a_worker_that_its_controller_cannot_reach(paper):
 
 
 def test_an_unmanaged_worker_that_advertises_localhost():
-    fleet = PaperFleet({"ctl": {"fastchat_controller": {}}, "old": {"managed": False, "fastchat_workers": [WORKER]}})
+    fleet = PaperFleet(
+        {"ctl": {"fastchat_controller": {}}, "old": {"managed": False, "device": "cpu", "fastchat_workers": [WORKER]}}
+    )
     command = ["python", "-m", "fastchat.serve.model_worker", "--host", "0.0.0.0"]
-    fleet.snapshots["old"].listeners = [Listener(address="0.0.0.0", port=21002, uid=1, command=command, env={})]
+    fleet.snapshots["old"].listeners = [
+        Listener(address="0.0.0.0", port=21002, uid=1, command=command, env={}, limits={})
+    ]
     assert "--worker-address http://192.0.2.2:21002" in fleet.only_fault("fail", "old", "fastchat.worker-address")
 
 

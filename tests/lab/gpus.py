@@ -35,12 +35,20 @@ def build_driver(folder):
     run("cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", DRIVER / "nvml.c")
 
 
-def simulate(host, text):
+def dmesg(path):
+    """A program that prints a simulated kernel log, since the real kernel has no NVIDIA driver."""
+    return f"#!/bin/sh\nexec cat {path}\n"
+
+
+def simulate(host, text, kernel_log=""):
     if host.run("test -e /usr/lib/libnvidia-ml.so.1", status=None).returncode:
         build_driver(host.opt)
         host.sh("mv /opt/libnvidia-ml.so.1 /usr/lib/")
+        host.write("/usr/local/bin/dmesg", dmesg("/etc/simdmesg.txt"))
+        host.sh("chmod +x /usr/local/bin/dmesg")
     host.write("/etc/simnvml.txt", text)
+    host.write("/etc/simdmesg.txt", kernel_log)
 
 
 def unplug(host):
-    host.sh("rm -f /usr/lib/libnvidia-ml.so.1")
+    host.sh("rm -f /usr/lib/libnvidia-ml.so.1 /usr/local/bin/dmesg")

@@ -17,6 +17,8 @@ STACK = "/opt/gpufleet/current/stack"
 # These need GPUs or --deep.
 ELSEWHERE = {
     *("driver.version", "gpu.arch", "gpu.ids", "gpu.memory", "gpu.compute", "gpu.p2p"),
+    *("driver.module", "driver.libraries", "driver.fabric-manager", "driver.persistence"),
+    *("gpu.count", "gpu.health", "gpu.throttle", "gpu.links"),
     *("extensions.build", "mii.generate", "network.collective"),
 }
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.lab.fleet import MODEL, SMOLLM
+from tests.lab.fleet import BUILD_SECONDS, MODEL, SMOLLM
 from tests.support import eventually, having
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
@@ -125,7 +125,7 @@ def test_a_proxy_in_a_services_environment(fleet):
     assert "site.conf" in finding["fix"]
 
 
-def test_a_package_changed_by_hand_is_named_and_a_deploy_restores_it(fleet):
+def test_a_package_changed_by_hand_is_named_and_repaired(fleet):
     # sed replaces the file, so the hosts that share it by hard link keep theirs. The size stays the same.
     fleet.ctl.sh(f"sed -i 's/import/IMPORT/' {SITE}/shortuuid/main.py")
     info = "leftpad-1.0.dist-info"
@@ -136,7 +136,9 @@ def test_a_package_changed_by_hand_is_named_and_a_deploy_restores_it(fleet):
     message = fleet.the_failure("ctl", "stack.packages")["message"]
     assert "shortuuid/main.py" in message
     assert "leftpad 1.0 is installed, but not in the lock" in message
-    assert "restoring leftpad, shortuuid" in fleet.invoke("deploy", "--limit", "ctl").text
+    assert "would restore the stack: leftpad" in fleet.invoke("repair", "--limit", "ctl", status=1).stdout
+    assert not fleet.restarted_since(before)
+    assert "restoring leftpad, shortuuid" in fleet.invoke("repair", "--yes", "--limit", "ctl").text
     assert fleet.restarted_since(before) == {"fastchat-controller", "fastchat-api", "fastchat-web"}
     fleet.assert_healthy()
 
@@ -181,10 +183,10 @@ def test_a_cut_archive_is_named_and_a_deploy_restores_it(fleet):
 
 
 @pytest.mark.slow
-def test_an_edited_config_is_named_and_a_deploy_restores_it(fleet):
+def test_an_edited_config_is_named_and_repaired(fleet):
     fleet.two.sh("echo job_queue_size=1 >> /opt/gpufleet/current/services/echo/config.properties")
     assert "config.properties was edited" in fleet.the_failure("two", "service.config")["message"]
-    fleet.invoke("deploy", "--limit", "two")
+    fleet.invoke("repair", "--yes", "--limit", "two")
 
 
 def test_a_frozen_and_a_dead_host_are_one_finding_each(fleet):
@@ -217,5 +219,57 @@ def test_a_lock_in_a_users_cache_is_judged_by_who_holds_it(fleet):
             fleet.the_failure("one", "extensions.locks")
             fleet.workspace.write({"one": fleet.one.ssh_data("ops") | {"managed": False}})
             assert fleet.outcomes(*only)["one", only[-1]].startswith(f"unknown: nothing that ops can see holds {lock}")
+            assert "Nothing has failed" in fleet.invoke("repair", "--yes").stdout
+            fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False, "device": "cpu"}})
+            fleet.invoke("repair", "--yes")
+            fleet.one.sh(f"test ! -e {lock}")
     finally:
-        fleet.one.sh(f"rm {lock}")
+        fleet.one.sh(f"rm -f {lock}")
+
+
+def test_a_wedged_worker_is_restarted_by_repair(fleet):
+    before = fleet.pids()
+    # It keeps its port and takes calls, and answers none.
+    fleet.one.sh(f"kill -STOP {before['w1']}")
+    with fleet.edited(deploy_afterwards=False) as inventory:
+        inventory["one"]["fastchat_workers"][0]["sample"] = {"timeout": 10}
+        fleet.workspace.write(inventory)
+        assert "will restart w1" in fleet.invoke("repair", "--yes", "--limit", "one").stdout
+    assert fleet.restarted_since(before) == {"w1"}
+
+
+@pytest.mark.slow
+def test_a_failure_is_followed_by_what_the_log_shows(fleet):
+    handler = "def handle(requests, context):\n    raise RuntimeError('CUDA error: invalid device ordinal')\n"
+    (fleet.workspace.path / "models/ordinal.py").write_text(handler)
+    with fleet.edited() as inventory:
+        inventory["two"]["torchserve"][1]["models"] = {"m": {"handler": "models/ordinal.py"}}
+        fleet.workspace.write(inventory)
+        assert "the log of echo shows gpu.ids" in fleet.pyinfra("serve", "-y", "--limit", "two", status=1).text
+        assert "its log shows gpu.ids" in fleet.the_failure("two", "torchserve.workers")["message"]
+        report = fleet.workspace.json("diagnose", "--host", "two", status=1)
+        assert [(cause["source"], cause["check"]) for cause in report["causes"]] == [("echo on two", "gpu.ids")]
+        assert list(report["unread"]) == ["the kernel on two"]
+        fleet.workspace.write(inventory | {"two": inventory["two"] | {"managed": False}})
+        assert "echo on two, line" in fleet.invoke("diagnose", "--host", "two", status=1).stdout
+
+
+@pytest.mark.slow
+def test_ops_that_do_not_load_are_rebuilt_by_repair(fleet):
+    # The stack's own checksums stay right, as they would if the wheel had been built badly.
+    spoil = f"""
+import json, pathlib
+(op,) = pathlib.Path("{SITE}/deepspeed/ops/adam").glob("cpu_adam_op*.so")
+op.unlink()
+op.write_text("no library")
+path = pathlib.Path("/opt/gpufleet/current/stack/stack.json")
+record = json.loads(path.read_text())
+record["packages"]["deepspeed"]["overwritten"].append(str(op.relative_to("{SITE}")))
+path.unlink()
+path.write_text(json.dumps(record))
+"""
+    fleet.ctl.sh("python3 -", input=spoil)
+    output = fleet.invoke("repair", "--deep", "--yes", "--limit", "ctl", timeout=BUILD_SECONDS).text
+    assert "will rebuild the ops" in output
+    assert "building deepspeed with cpu_adam" in output
+    fleet.assert_healthy()

@@ -9,13 +9,28 @@ from pathlib import Path
 from typing import Iterator
 
 from . import processes
-from .common import Json
+from .common import Failure, Json
 from .disk import read_text
 from .fingerprint import constants
 from .layout import Layout
 from .prefix import account
 
 CACHE = "torch_extensions"
+# On any other, a process of another machine may hold a lock.
+LOCAL_FILESYSTEMS = {
+    "btrfs",
+    "ext2",
+    "ext3",
+    "ext4",
+    "f2fs",
+    "jfs",
+    "overlay",
+    "ramfs",
+    "rootfs",
+    "tmpfs",
+    "xfs",
+    "zfs",
+}
 
 
 def _homes() -> set[Path]:
@@ -35,11 +50,15 @@ def _named_caches() -> Iterator[Path]:
                 yield Path(env[name], below)
 
 
+def _is_lock(path: Path) -> bool:
+    return path.name == "lock" and path.is_file() and not path.is_symlink()
+
+
 def _locks_in(cache: Path) -> Iterator[Path]:
     """A build folder is CACHE/OP, or CACHE/py311_cu128/OP."""
     for folder in cache.iterdir():
         with suppress(OSError):
-            yield from (path for path in [folder / "lock", *folder.glob("*/lock")] if path.is_file())
+            yield from (path for path in [folder / "lock", *folder.glob("*/lock")] if _is_lock(path))
 
 
 def _filesystem(path: Path) -> str:
@@ -112,3 +131,27 @@ def find(layout: Layout) -> Json:
             continue
     found = list(filter(None, map(examine, sorted(locks))))
     return {"locks": found, "unreadable": str(own) if own in closed else None, "all_users": not closed}
+
+
+def remove_if_stale(path: str) -> bool:
+    """Judge it again, and remove it. False if it has gone already."""
+    lock = Path(path)
+    try:
+        # Through the folder's descriptor: its owner could swap a part of the path for a link to root's files.
+        folder = os.open(lock.parent, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        return False
+    try:
+        before = os.stat(lock.name, dir_fd=folder, follow_symlinks=False)
+        found = examine(lock)
+        after = os.stat(lock.name, dir_fd=folder, follow_symlinks=False)
+        same = os.readlink(f"/proc/self/fd/{folder}") == str(lock.parent) and before.st_ctime_ns == after.st_ctime_ns
+        in_use = not found or found["holders"] or found["workers"] or found["hidden_processes"]
+        if in_use or not same or not found or found["filesystem"] not in LOCAL_FILESYSTEMS or not _is_lock(lock):
+            raise Failure(f"{lock} is no longer certainly stale, so it stays", "Validate again.")
+        os.unlink(lock.name, dir_fd=folder)
+    except FileNotFoundError:
+        return False
+    finally:
+        os.close(folder)
+    return True

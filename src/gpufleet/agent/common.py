@@ -40,6 +40,15 @@ class Failure(Exception):
         self.fix = fix
 
 
+class Exited(Failure):
+    """A program ended with a status other than 0."""
+
+    def __init__(self, what: str, status: int, output: str, fix: str) -> None:
+        super().__init__(f"{what}: exit status {status}\n{mask_credentials(_excerpt(output))}", fix)
+        self.status = status
+        self.output = output
+
+
 def say(text: str) -> None:
     print(text, flush=True)
 
@@ -68,13 +77,14 @@ def run(
     timeout: float,
     *,
     doing: str = "",
+    label: str = "",
     fix: str = "",
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     user: str | None = None,
 ) -> str:
     """Run a program and return its output. With `doing`, report progress. Its children never outlive a failure."""
-    what = doing or " ".join(map(str, argv[:3]))
+    what = doing or label or " ".join(map(str, argv[:3]))
     if user and os.geteuid() == 0:
         argv = [sys.executable, "-ISc", _BECOME, user, *argv]
     if doing:
@@ -108,7 +118,7 @@ def run(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
-        raise Failure(f"{what}: exit status {process.returncode}\n{mask_credentials(_excerpt(output))}", fix)
+        raise Exited(what, process.returncode, output, fix)
     return output
 
 
@@ -119,10 +129,7 @@ def run_script(python: str | Path, script: str, arguments: Json, timeout: float,
     # A normal exit would wait for a thread that is stuck on a card or a peer.
     result_line = f"'\\n{RESULT_MARK}' + json.dumps(main(**json.loads(sys.argv[1])))"
     call = f"\nimport json, os, sys\nprint({result_line}, flush=True)\nos._exit(0)"
-    try:
-        output = run([python, "-c", source + call, json.dumps(arguments)], timeout, **options)
-    except Failure as failure:
-        raise Failure(failure.message.replace(f"-c {source}{call}", f"({script})"), failure.fix) from None
+    output = run([python, "-c", source + call, json.dumps(arguments)], timeout, label=f"{python} ({script})", **options)
     if RESULT_MARK not in output:
         raise Failure(f"{python} is not a working Python 3.8 or newer")
     result: Json = json.loads(output.rpartition(RESULT_MARK)[2].splitlines()[0])

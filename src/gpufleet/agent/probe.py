@@ -11,7 +11,19 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
-from . import build_locks, fingerprint, gpus, interfaces, model_files, processes, runtime, services, systemd, toolkits
+from . import (
+    build_locks,
+    fingerprint,
+    gpus,
+    interfaces,
+    kernel,
+    model_files,
+    processes,
+    runtime,
+    services,
+    systemd,
+    toolkits,
+)
 from .common import Json, at_once, run_script
 from .disk import digest_of, read_record, read_text
 from .layout import Layout, site_packages, stack_environment
@@ -103,7 +115,9 @@ def snapshot(
     ssh_address = connection[2] if len(connection) == 4 and not settings["local"] else None
 
     parts: dict[str, Callable[[], Any]] = {
-        "driver": gpus.read,
+        "driver": lambda: gpus.read(timeout),
+        "nvidia": kernel.nvidia,
+        "resources": kernel.resources,
         "listeners": processes.listeners,
         "interfaces": interfaces.by_address,
         "addresses": lambda: {name: processes.bindable(name) for name in addresses},
@@ -130,6 +144,7 @@ def snapshot(
         parts["environment"] = lambda: _environment(settings["python"], settings.get("cuda_home"), deep)
     if validating:
         parts["build_locks"] = lambda: build_locks.find(layout)
+        parts["xids"] = lambda: kernel.xids_in(kernel.log())
     found, errors = at_once(parts, timeout)
     entry = account(user)
     return {

@@ -83,6 +83,19 @@ def identify(pid: int) -> Json:
         return {"pid": pid}
 
 
+def limits_of(pid: int) -> Json | None:
+    """The soft limits. None for one of them stands for unlimited."""
+    try:
+        text = Path(f"/proc/{pid}/limits").read_text()
+    except OSError:
+        return None
+    names = {"open files": "files", "processes": "processes", "locked memory": "locked_memory"}
+    found: Json = {names[name]: int(soft) for name, soft in re.findall(rf"Max ({'|'.join(names)}) +(\d+)", text)}
+    with suppress(OSError):
+        found["files_open"] = len(os.listdir(f"/proc/{pid}/fd"))
+    return found
+
+
 def _address(text: str) -> str:
     packed = b"".join(struct.pack("=I", int(text[start : start + 8], 16)) for start in range(0, len(text), 8))
     address = ipaddress.ip_address(packed)
@@ -108,7 +121,13 @@ def _describe(pid: int | None) -> Json:
     cwd = None
     with suppress(OSError):
         cwd = os.readlink(f"/proc/{pid}/cwd")
-    return {"pid": pid, "command": _words(pid, "cmdline") or [], "env": environment_of(pid), "cwd": cwd}
+    return {
+        "pid": pid,
+        "command": _words(pid, "cmdline") or [],
+        "env": environment_of(pid),
+        "cwd": cwd,
+        "limits": limits_of(pid),
+    }
 
 
 def listeners() -> list[Json]:

@@ -157,3 +157,11 @@ def _op_variables(folder: Path, build: Json) -> dict[str, str]:
     if build["architectures"]:
         variables["TORCH_CUDA_ARCH_LIST"] = ";".join(build["architectures"])
     return variables
+
+
+def condemn(layout: Layout, stack: str, wheel: str | None) -> None:
+    """Make the next deploy build the stack anew, and with `wheel` its ops too."""
+    with changing(layout):
+        if wheel:
+            delete(layout.wheels / wheel)
+        delete(layout.stacks / stack / fingerprint.RECORD)

@@ -27,6 +27,16 @@ class Fleet:
     hosts: dict[str, FleetHost]
     services: dict[str, list[Declared]]
     locks: dict[str, Lock]
+    groups: Mapping[str, list[str]]
+    """The inventory's own, without those that pyinfra adds."""
+
+    def teams(self) -> dict[str, str]:
+        """One name for all hosts that groups join, directly or through others."""
+        team = dict.fromkeys(self.hosts, "")
+        for group, members in self.groups.items():
+            names, joined = set(members), {team[name] for name in members} - {""}
+            team = {name: group if name in names or old in joined else old for name, old in team.items()}
+        return team
 
     def with_peers(self, names: Collection[str]) -> list[str]:
         """Those hosts, and the ones whose services call theirs or are called by them."""
@@ -79,7 +89,12 @@ class Fleet:
         return {"HF_TOKEN": self.read_secret(host.name, "hub_token", token)} if token else {}
 
 
-def build_fleet(data: Mapping[str, Mapping[str, Any]], workspace: Path, check_ids: Collection[str]) -> Fleet:
+def build_fleet(
+    data: Mapping[str, Mapping[str, Any]],
+    workspace: Path,
+    check_ids: Collection[str],
+    groups: Mapping[str, list[str]] | None = None,
+) -> Fleet:
     """Validate each host's data, and report every mistake at once."""
     mistakes: list[Mistake] = []
     hosts = {name: parse_host(name, values, mistakes) for name, values in data.items()}
@@ -87,7 +102,7 @@ def build_fleet(data: Mapping[str, Mapping[str, Any]], workspace: Path, check_id
         name: [Declared(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
         for name, host in hosts.items()
     }
-    fleet = Fleet(workspace, hosts, services, load_locks(workspace))
+    fleet = Fleet(workspace, hosts, services, load_locks(workspace), groups or {})
     # A service that did not parse is absent, and its peers would be blamed for that.
     if not mistakes:
         mistakes += _link(fleet)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError
 
 from gpufleet.fleet.settings import Address, Invalid, LocalPath, Secret, Settings, Text, Variable, matching
+from gpufleet.fleet.thresholds import Thresholds
 from gpufleet.services import KINDS
 from gpufleet.services.base import Service
 
@@ -47,6 +48,7 @@ class HostSettings(Settings):
     managed: bool = True
     python: LocalPath | None = None
     ignore_checks: list[str] = []
+    thresholds: Thresholds = Thresholds()
     own_keys: list[str] = []
 
 
@@ -67,6 +69,7 @@ class FleetHost:
     settings: HostSettings
     services: dict[str, Service]
     """By their place in the inventory, such as "fastchat_workers[0]"."""
+    data: Mapping[str, Any] = field(repr=False)
 
     @property
     def local(self) -> bool:
@@ -163,4 +166,4 @@ def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> F
                 services[place] = kind.model_validate(entry)
             except ValidationError as error:
                 mistakes += _mistakes(name, place, error)
-    return FleetHost(name, settings, services)
+    return FleetHost(name, settings, services, data)

@@ -94,12 +94,8 @@ def select(inventory: Inventory, limit: str | None) -> list[str]:
     return [name for name in inventory.hosts if name in chosen]
 
 
-def teams(inventory: Inventory, file_group: str) -> dict[str, str]:
-    """One name for all hosts that groups join, directly or through others. pyinfra's own groups do not count."""
-    team = dict.fromkeys(inventory.hosts, "")
-    for group, hosts in inventory.groups.items():
-        if group not in ("all", file_group):
-            names = {host.name for host in hosts}
-            joined = {team[name] for name in names} - {""}
-            team = {name: group if name in names or old in joined else old for name, old in team.items()}
-    return team
+def own_groups(inventory: Inventory, path: str) -> dict[str, list[str]]:
+    """pyinfra adds "all", and one named after the file. That counts only where there is no other."""
+    groups = {name: list(dict.fromkeys(host.name for host in hosts)) for name, hosts in inventory.groups.items()}
+    own = {name: hosts for name, hosts in groups.items() if name not in ("all", Path(path).stem)}
+    return own or {Path(path).stem: list(inventory.hosts)}

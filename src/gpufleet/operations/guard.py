@@ -16,7 +16,7 @@ from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, build_fleet
 from gpufleet.fleet.inventory import host_data, require_file
 from gpufleet.resources import BUNDLED
-from gpufleet.validation.registry import known_ids, load_checks
+from gpufleet.validation.registry import load_checks
 
 BUILT_IN_DEPLOYS = {path.name for path in BUNDLED.glob("deploys/*.py")}
 
@@ -34,7 +34,7 @@ def usage_errors_exit() -> Iterator[None]:
 @cache
 def fleet_of(state: State) -> Fleet:
     workspace = Path(state.cwd or ".").resolve()
-    return build_fleet(host_data(state.inventory), workspace, known_ids(load_checks(workspace)))
+    return build_fleet(host_data(state.inventory), workspace, load_checks(workspace))
 
 
 def check_inventory_first() -> None:

@@ -1,8 +1,10 @@
 """Trying services before their start, and waiting until they answer after it."""
 
 from gpufleet.agent.common import Failure
+from gpufleet.diagnosis import diagnose_text
 from gpufleet.fleet.settings import Invalid
 from gpufleet.probe.remote import Remote
+from gpufleet.probe.reply import Unreachable
 from gpufleet.services.base import Placed
 
 
@@ -24,7 +26,17 @@ def wait_until_ready(remote: Remote, services: list[Placed]) -> None:
     ]
     last_round = sum(2 * trial.timeout for found in trials.values() for trial in found) + 60
     deadline = max(service.spec.start_timeout for service in services) + last_round
-    remote.do("waiting.wait", deadline, layout=services[0].layout, wanted=wanted)
+    try:
+        remote.do("waiting.wait", deadline, layout=services[0].layout, wanted=wanted)
+    except Unreachable:
+        raise
+    except Failure as failure:
+        logs = remote.ask("logs.of_unready", last_round, layout=services[0].layout, wanted=wanted)
+        causes = {name: cause for name, log in logs.items() for cause in diagnose_text(log).causes[:1]}
+        lines = [f"the log of {name} shows {one.check}: {one.message}\n> {one.quote}" for name, one in causes.items()]
+        raise Failure(
+            "\n".join([failure.message, *lines]), " ".join(dict.fromkeys(one.fix for one in causes.values()))
+        ) from None
 
 
 def preflight(remote: Remote, services: list[Placed]) -> None:

@@ -17,6 +17,8 @@ from gpufleet.stacks.bundle import Bundle
 
 # cu130 unpacks to 2.2 times the size of its packages. The rest is for caches and builds during the install.
 UNPACKED_RATIO = 2.8
+# Parts of a snapshot that a deploy can do without. Whether it needs the driver is the plan's to say.
+ONLY_FOR_CHECKS = ("driver", "nvidia", "resources", "xids", "build_locks")
 # Refusals that do not keep the stack alone from being installed.
 ABOUT_SERVICES = ("gpu.ids", "gpu.memory", "host.address", "mii.generate")
 
@@ -118,7 +120,7 @@ class Changes:
 
     def stack_refusals(self) -> Iterator[Problem]:
         for part, error in self.snapshot.errors.items():
-            if part != "driver":  # whether that matters is the plan's to say
+            if part not in ONLY_FOR_CHECKS:
                 yield Problem("host.reachable", f"the probe could not read its {part}: {error}", "Mend that first.")
         yield from (problem for problem in self.plan.problems if problem.check not in ABOUT_SERVICES)
         if self.snapshot.disks and self.snapshot.disks[0].free < self.disk_needed:

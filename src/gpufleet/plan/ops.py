@@ -56,10 +56,15 @@ def plan_ops(
     ops = [] if omitted else ops
     nvcc = toolkit.version if toolkit else lock.cuda
     targets = {cuda.target(card.capability, nvcc) for card in snapshot.driver.working_cards if on_gpu and ops}
+    architectures = [cuda.dotted(one) for one in sorted(filter(None, targets))]
+    # A card that does not answer has not gone.
+    blind = snapshot.driver.error or any(card.error for card in snapshot.driver.cards)
+    if on_gpu and ops and blind and snapshot.stack and set(architectures) <= set(snapshot.stack.build.architectures):
+        architectures = snapshot.stack.build.architectures
     build = Build(
         accelerator="cuda" if on_gpu else "cpu",
         ops=ops,
-        architectures=[cuda.dotted(one) for one in sorted(filter(None, targets))],
+        architectures=architectures,
         # These ops are compiled with -march=native.
         cpu_type=snapshot.cpu_type if any(not on_gpu or op.startswith("cpu_") for op in ops) else None,
         toolkit=toolkit,

@@ -24,7 +24,7 @@ def _take_named(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, st
         if card is None:
             yield f"there is no GPU {wanted}", "Change gpus."
         elif card.error:
-            yield f"GPU {wanted} does not work", "Reset or replace it, or change gpus."
+            yield f"GPU {wanted} does not answer", "Reset or replace it, or change gpus."
         elif card.mig and service.managed:
             yield f"GPU {wanted} is in MIG mode", f"Change gpus, or turn MIG off: nvidia-smi -i {card.index} -mig 0"
         elif card in service.cards:
@@ -38,9 +38,11 @@ def _take_named(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, st
             service.cards.append(card)
 
 
-def _keep(service: Placed, occupancy: Occupancy) -> None:
+def _keep(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, str]]:
     before = occupancy.snapshot.remembered(service.name)
-    cards = filter(None, (_find(uuid, occupancy) for uuid in (before.gpus if before else [])))
+    cards = list(filter(None, (_find(uuid, occupancy) for uuid in (before.gpus if before else []))))
+    if before and len(cards) < len(before.gpus) and any(card.unmeasured for card in occupancy.snapshot.driver.cards):
+        yield "one of its cards could not be read", "See whether nvidia-smi answers."
     kept = [card for card in cards if card.usable and not _rivals(service, card, occupancy)]
     service.cards = kept[: service.spec.gpu_request().count]
 
@@ -87,15 +89,22 @@ def place(occupancy: Occupancy) -> list[Problem]:
     choosing = [
         one for one in services if one.managed and one.spec.gpu_request().count and not one.spec.gpu_request().ids
     ]
-    for service in choosing:
-        _keep(service, occupancy)
+    faults += [(service, *fault) for service in choosing for fault in _keep(service, occupancy)]
     # The largest requests are the hardest to meet.
     for service in sorted(choosing, key=lambda one: (one.spec.gpu_request().shared, -one.spec.gpu_request().count)):
         if len(service.cards) < service.spec.gpu_request().count:
             faults += [(service, *fault) for fault in _pick(service, occupancy)]
     firsts = {service: (message, fix) for service, message, fix in reversed(faults)}
+    unmeasured = any(card.unmeasured for card in occupancy.snapshot.driver.cards)
     return [
-        Problem("gpu.ids", f"{service.name}: {firsts[service][0]}{occupancy.table()}", firsts[service][1])
+        Problem(
+            "gpu.ids",
+            f"{service.name}: {firsts[service][0]}{occupancy.table()}",
+            firsts[service][1],
+            None,
+            ("gpu.count", "gpu.health"),
+            unmeasured,
+        )
         for service in services
         if service in firsts
     ]

@@ -88,6 +88,7 @@ def make_release(plan: HostPlan, services: list[Placed], manager: str) -> dict[s
     assert stack and snapshot
     content = {
         "stack": stack.id,
+        "cards": sorted(card.uuid for card in snapshot.driver.working_cards),
         "programs": {
             "run": _run_script(plan, stack, snapshot),
             "python": f'#!/bin/sh\nexec {snapshot.layout.current}/run python "$@"\n',

@@ -1,6 +1,7 @@
 """Choosing a host's stack and device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packaging.version import Version
 
@@ -13,6 +14,7 @@ from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lock
 
 OR_CPU = 'or set "device": "cpu".'
+RESET = "Stop what runs there, and reset the card or reboot. If it comes back, have the card replaced."
 
 
 def _system_problem(lock: Lock, snapshot: Snapshot) -> Problem | None:
@@ -31,12 +33,36 @@ def _needed_driver(lock: Lock, snapshot: Snapshot) -> str:
     return max(lock.least_driver, cuda.BLACKWELL_DRIVER, key=Version) if blackwell else lock.least_driver
 
 
+def no_gpu(snapshot: Snapshot, needed: str) -> Problem:
+    driver, module = snapshot.driver, snapshot.nvidia.module_version
+    message = f"no usable GPU: {driver.error or 'the driver lists no working card'}"
+    if driver.fault == "mismatch":
+        fix = "Reboot, to load the module of the upgraded libraries. Hold the driver against unattended upgrades."
+        return Problem("driver.libraries", message + (f"; the loaded module is {module}" if module else ""), fix)
+    if driver.fault == "no library" and module:
+        fix = "Install the driver's libraries of that version or, in a container, pass them in."
+        return Problem("driver.libraries", f"no usable GPU: module {module} is loaded, but there is no NVML", fix)
+    if driver.fault in ("silent", "denied") or any(card.unmeasured for card in driver.cards):
+        fix = "See whether nvidia-smi answers for this user, and read the kernel log: invoke diagnose --host"
+        return Problem(
+            "driver.module",
+            f"the GPUs could not be read: {driver.error or driver.cards[0].error}",
+            fix,
+            unmeasured=True,
+        )
+    fix = f"{'Turn nouveau off. ' * snapshot.nvidia.nouveau}Install NVIDIA driver {needed} or newer, {OR_CPU}"
+    if driver.fault == "no module":
+        fix = f"Run `modprobe nvidia`, and see the kernel log for why it fails. Or: {fix}"
+    if driver.cards:
+        return Problem("gpu.health", f"{message}: {driver.cards[0].error}", RESET)
+    return Problem("driver.module" if driver.error else "gpu.count", message, fix)
+
+
 def _gpu_problems(lock: Lock, snapshot: Snapshot) -> Iterator[Problem]:
     """Those that no new driver mends come first."""
     driver, needed = snapshot.driver, _needed_driver(lock, snapshot)
     if driver.error or not driver.working_cards:
-        message = f"no usable GPU: {driver.error or 'the driver lists no working card'}"
-        yield Problem("driver.module", message, f"Install NVIDIA driver {needed} or newer, {OR_CPU}")
+        yield no_gpu(snapshot, needed)
         return
     if card := next(
         (card for card in driver.working_cards if not cuda.runs(lock.architectures, card.capability)), None
@@ -102,7 +128,8 @@ def choose_stack(
 
     problems = _misfits(lock, snapshot, on_gpu)[:1]
     if problems and (fitting := next((one for one in automatic if not _misfits(one, snapshot, on_gpu)), None)):
-        fix = f'{problems[0].fix} Or set "stack": "{fitting.name}", which suits this host.'
-        problems = [Problem(problems[0].check, problems[0].message, fix)]
+        problems = [
+            replace(problems[0], fix=f'{problems[0].fix} Or set "stack": "{fitting.name}", which suits this host.')
+        ]
     build, omitted, op_problems = plan_ops(host, lock, snapshot, on_gpu)
     return StackPlan(lock, build, reason, passed_over, omitted), problems or op_problems

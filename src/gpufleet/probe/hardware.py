@@ -1,4 +1,6 @@
-"""A host's driver and cards, as its probe found them."""
+"""A host's driver, cards and memory, as its probe found them."""
+
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -22,9 +24,19 @@ class GpuProcess(Program):
     """The working directory of the service that started it."""
 
 
+class Remap(BaseModel):
+    pending: bool
+    failed: bool
+
+
 class Card(BaseModel):
+    """A reading that is None is one that the card or the driver lacks, unless `unread` says why it is missing."""
+
     index: int
     error: str | None = None
+    unmeasured: bool = False
+    """The error is that it could not be read, not that it is broken."""
+    pci: str = ""
     uuid: str = ""
     name: str = ""
     capability: tuple[int, int] = (0, 0)
@@ -32,10 +44,18 @@ class Card(BaseModel):
     used_mib: int = 0
     mig: bool = False
     exclusive: bool = False
-    ecc_errors: int = 0
+    ecc_errors: int | None = None
     """Uncorrected ones, since the driver started."""
     processes: list[GpuProcess] | None = []
     """None where the driver does not list them."""
+    remap: Remap | None = None
+    retirement_pending: bool | None = None
+    persistent: bool | None = None
+    throttle_bits: int | None = None
+    pcie_lanes: tuple[int, int] | None = None
+    """In use, and possible."""
+    nvlinks: list[bool] = []
+    unread: dict[str, str] = {}
 
     @property
     def usable(self) -> bool:
@@ -43,7 +63,7 @@ class Card(BaseModel):
 
     @property
     def healthy(self) -> bool:
-        return self.usable and not self.ecc_errors
+        return self.usable and not self.ecc_errors and not (self.remap and (self.remap.pending or self.remap.failed))
 
     @property
     def label(self) -> str:
@@ -52,12 +72,55 @@ class Card(BaseModel):
 
 class Driver(BaseModel):
     error: str | None = None
+    fault: Literal["no library", "no module", "mismatch", "denied", "silent"] | None = None
     version: str = "0"
     cards: list[Card] = []
 
     @property
     def working_cards(self) -> list[Card]:
         return [card for card in self.cards if not card.error]
+
+
+class Xid(BaseModel):
+    pci: str
+    number: int
+
+
+class FabricManager(BaseModel):
+    running: bool
+    version: str | None
+
+
+class Nvidia(BaseModel):
+    """What the kernel tells without NVML."""
+
+    module_version: str | None = None
+    nouveau: bool = False
+    cards_on_bus: list[str] = []
+    fabric_manager: FabricManager | None = None
+    """None on a host without NVSwitch."""
+    in_container: bool = False
+
+
+class Space(BaseModel):
+    total: int
+    available: int
+
+
+class Limits(BaseModel):
+    """None stands for unlimited."""
+
+    files: int | None = None
+    processes: int | None = None
+    locked_memory: int | None = None
+    files_open: int = 0
+
+
+class Resources(BaseModel):
+    memory: Space
+    shm: Space | None
+    login_limits: Limits | None
+    infiniband: bool = False
 
 
 def numbered(cards: list[Card]) -> str:

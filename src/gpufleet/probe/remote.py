@@ -21,10 +21,11 @@ from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
 from pyinfra.api.exceptions import PyinfraError
 
 import gpufleet.agent
-from gpufleet.agent.common import RESULT_MARK, Failure, tail
+from gpufleet.agent.common import Failure
 from gpufleet.agent.layout import Layout
 from gpufleet.errors import UsageError
 from gpufleet.fleet.host import LOCAL
+from gpufleet.probe.reply import Unreachable, parse_reply
 
 T = TypeVar("T")
 
@@ -57,10 +58,6 @@ sys.meta_path.insert(0, Importer())
 from gpufleet_agent.main import serve
 serve(json.loads(sys.stdin.readline()))
 """
-
-
-class Unreachable(Failure):
-    """The agent did not run, or did not answer."""
 
 
 @cache
@@ -135,13 +132,7 @@ class Remote:
     def ask(self, action: str, deadline: float, /, **arguments: Any) -> Any:
         """Return what a function of the agent returns."""
         output = self._run(action, deadline, False, arguments)[1]
-        if RESULT_MARK not in output:
-            fix = "gpufleet needs a POSIX shell, Python 3.8 or newer and, with _sudo, a working sudo on the host."
-            raise Unreachable(f"the command did not run: {tail(output, 3) or 'the connection closed'}", fix)
-        reply = json.loads(output.rpartition(RESULT_MARK)[2].splitlines()[0])
-        if "error" in reply:
-            raise Failure(reply["error"], reply["fix"])
-        return reply["result"]
+        return parse_reply(output)
 
     def do(self, action: str, deadline: float, /, **arguments: Any) -> None:
         """Run a function of the agent, and show its progress and its error as they come."""

@@ -3,11 +3,11 @@
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
 from gpufleet.fleet.settings import ModelRef, is_wildcard
-from gpufleet.probe.hardware import Driver
+from gpufleet.probe.hardware import Driver, Limits, Nvidia, Resources, Xid
 from gpufleet.probe.tooling import BuildLocks, DeepSpeed, HostToolkit, Toolkit, Torch
 
 
@@ -19,6 +19,7 @@ class Listener(BaseModel):
     command: list[str] = []
     env: dict[str, str] | None = None
     cwd: str | None = None
+    limits: Limits | None = None
 
     def overlaps(self, address: str, port: int) -> bool:
         return port == self.port and (address == self.address or is_wildcard(address) or is_wildcard(self.address))
@@ -172,11 +173,19 @@ class Release(BaseModel):
     id: str
     stack: str
     addresses: dict[str, str]
+    cards: list[str] = []
+    """The UUIDs of all that the host had."""
     services: list[ReleasedService]
 
 
+class Paths(BaseModel):
+    prefix: str = Field(pattern="^/")
+    user: str
+    models_dir: str | None = None
+
+
 class Snapshot(BaseModel):
-    paths: dict[str, Any]
+    paths: Paths
     root: bool
     login: str
     login_uid: int
@@ -189,7 +198,10 @@ class Snapshot(BaseModel):
     deep: bool = False
     errors: dict[str, str] = {}
     """Why a part below could not be read. That part then has its empty default."""
-    driver: Driver = Driver(error="the NVIDIA driver did not answer")
+    driver: Driver = Driver(error="the NVIDIA driver did not answer", fault="silent")
+    nvidia: Nvidia = Nvidia()
+    xids: list[Xid] = []
+    resources: Resources | None = None
     listeners: list[Listener] = []
     addresses: dict[str, Bindable] = {}
     disks: list[Disk] = []
@@ -216,7 +228,7 @@ class Snapshot(BaseModel):
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(**self.paths)
+        return Layout(**self.paths.model_dump())
 
     def is_ours(self, listener: Listener) -> bool:
         if listener.env is not None:

@@ -7,6 +7,7 @@ from gpufleet.agent.common import Failure
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
 from gpufleet.probe.remote import Remote, on_each
+from gpufleet.probe.reply import parse_snapshot
 from gpufleet.probe.snapshot import Snapshot
 
 PROBE_SECONDS = 30
@@ -59,6 +60,6 @@ def survey(
             remotes[name].ask("processes.pids", timeout)  # a frozen host must not get the long deadline
             deadline = max(timeout, DEEP_SECONDS)
         options = {"deep": name in thorough, "validating": name in validated, "timeout": deadline * PARTS_SHARE}
-        return Snapshot.model_validate(remotes[name].ask("probe.snapshot", deadline, **requests[name], **options))
+        return parse_snapshot(remotes[name].ask("probe.snapshot", deadline, **requests[name], **options))
 
     return on_each(requests, probe)

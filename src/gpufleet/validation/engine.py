@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from gpufleet.agent.common import Failure
@@ -9,14 +10,22 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan
 from gpufleet.services.base import Placed, Trial
 from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
+from gpufleet.validation.groups import odd_ones_out
 from gpufleet.validation.host import Host, Untried
-from gpufleet.validation.registry import PLAN, Check
+from gpufleet.validation.registry import PLAN, Check, Ran
 
 REACHABLE = "host.reachable"
 IGNORED = skip("the inventory ignores it")
 
 # A service or a host's name, and a label.
 TrialKey = tuple[Placed | str, str]
+
+
+def _ran(host: Host, check: Check) -> Ran:
+    result = host.trial(host.name, check.id)
+    if result["error"]:
+        raise Untried(result["error"])
+    return Ran(result["status"], result["output"].rstrip("\n"))
 
 
 @dataclass
@@ -29,6 +38,10 @@ class Validation:
     trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
     deep: bool = False
     _outcomes: dict[tuple[str, str, Placed | None], list[Finding]] = field(default_factory=dict)
+
+    @cached_property
+    def differences(self) -> dict[str, list[str]]:
+        return odd_ones_out(self.fleet, self.plan)
 
     def findings(self, hosts: Collection[str], selected: Collection[str]) -> list[Finding]:
         """Narrowing a validation must not hide why something that it covers is broken."""
@@ -43,7 +56,7 @@ class Validation:
                 found.append(cause)
             else:
                 message = f"{cause.host}, which it depends on, fails {cause.check}: {cause.message}"
-                found[index] = replace(finding, status="fail", message=message, fix=cause.fix, cause=None)
+                found[index] = replace(finding, status="fail", message=message, fix=cause.fix, cause=None, service="")
         return found
 
     def fault(self, name: str, service: Placed | None, check_ids: Iterable[str]) -> Finding | None:
@@ -70,24 +83,28 @@ class Validation:
             found = [finding for subject in subjects for finding in self._outcome(name, check, subject)]
             yield from dict.fromkeys(found or self._label(name, check.id, [skip("the host has no such service")]))
 
-    def _label(self, name: str, check_id: str, findings: Iterable[Finding]) -> list[Finding]:
+    def _label(
+        self, name: str, check_id: str, findings: Iterable[Finding], service: Placed | None = None
+    ) -> list[Finding]:
         if check_id in self.fleet.hosts[name].settings.ignore_checks:
             findings = [IGNORED]
-        return [replace(finding, host=name, check=check_id) for finding in findings]
+        return [replace(one, host=name, check=check_id, service=service.name if service else "") for one in findings]
 
-    def _refusals(self, name: str) -> list[Finding]:
+    def _refusals(self, name: str, only: str | None = None) -> list[Finding]:
         found = []
-        for problem in self.plan[name].problems:
+        for problem in (problem for problem in self.plan[name].problems if only in (None, problem.check)):
             silence = self.fault(problem.silent_peer, None, [REACHABLE]) if problem.silent_peer else None
-            found += self._label(
-                name, problem.check, [blocked(silence) if silence else fail(problem.message, problem.fix)]
-            )
+            cause = silence or self.fault(name, None, problem.rests_on)
+            own = (unknown if problem.unmeasured else fail)(problem.message, problem.fix)
+            found += self._label(name, problem.check, [blocked(cause) if cause else own])
         return found
 
     def _outcome(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
+        if self.plan[name].problems and (refusals := self._refusals(name, check.id)):
+            return refusals
         key = (name, check.id, service)
         if key not in self._outcomes:
-            self._outcomes[key] = self._label(name, check.id, self._run(name, check, service))
+            self._outcomes[key] = self._label(name, check.id, self._run(name, check, service), service)
         return self._outcomes[key]
 
     def _run(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
@@ -101,12 +118,12 @@ class Validation:
             return [blocked(cause) if cause else skip("the host does not answer")]
         if plan.snapshot is None:
             return [unknown("the host was not examined")]
-        if refusals := [refusal for refusal in self._refusals(name) if refusal.check == check.id]:
-            return refusals
         if check.deep and not self.deep:
             return [skip("it runs only with --deep")]
         if cause := self.fault(name, service, check.needs):
             return [blocked(cause)]
+        if PLAN in check.needs and check.kinds and any(problem.unmeasured for problem in plan.problems):
+            return [unknown("its plan is unknown, since the GPUs could not be read")]
         for part in check.reads:
             if error := plan.snapshot.errors.get(part):
                 return [unknown(f"the probe could not read its {part}: {error}", "Try again with a longer --timeout.")]
@@ -115,13 +132,13 @@ class Validation:
         assert function
         host = Host(self, plan, plan.snapshot)
         try:
-            given: Any = function(host, service) if service else function(host)
+            given: Any = function(host, *([service] if service else [_ran(host, check)] if check.command else []))
             found = [given] if isinstance(given, Finding) else list(given or [])
             if not all(isinstance(finding, Finding) for finding in found):
                 raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
         except Untried as untried:
             return [unknown(str(untried))]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return [unknown(f"the check itself failed: {type(error).__name__}: {error}")]
         if found or (check.kinds and not service):
             return found

@@ -1,10 +1,19 @@
 """The one result type."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Status = Literal["fail", "unknown", "warn", "pass", "skip"]
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A safe way to mend a failure."""
+
+    action: Literal["unlock", "restore", "rebuild stack", "rebuild ops", "restart"]
+    target: str = ""
+    """The lock's path, or the service's name."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,11 @@ class Finding:
     check: str = ""
     cause: "Finding | None" = None
     """The failure that it was skipped for."""
+    service: str = ""
+    repair: Repair | None = None
+
+    def mended_by(self, repair: Repair) -> "Finding":
+        return replace(self, repair=repair)
 
     def to_json(self) -> dict[str, str]:
         return {"host": self.host, "check": self.check, "status": self.status, "message": self.message, "fix": self.fix}

@@ -9,7 +9,7 @@ from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.base import Placed, Trial
-from gpufleet.validation.findings import Finding
+from gpufleet.validation.findings import Finding, Repair, fail
 
 if TYPE_CHECKING:
     from gpufleet.validation.engine import Validation
@@ -23,6 +23,8 @@ class Host:
     def __init__(self, validation: Validation, plan: HostPlan, snapshot: Snapshot) -> None:
         self._validation = validation
         self.name = plan.host.name
+        self.data = plan.host.data
+        self.thresholds = plan.host.settings.thresholds
         self.settings = plan.host.settings
         self.workspace = validation.fleet.workspace
         self.plan = plan
@@ -31,6 +33,11 @@ class Host:
     @cached_property
     def occupancy(self) -> Occupancy:
         return Occupancy(self.snapshot, self.plan.services)
+
+    @property
+    def differences(self) -> list[str] | None:
+        """From the other hosts of its groups. None if there is none to compare it with."""
+        return self._validation.differences.get(self.name)
 
     def tried(self, subject: Placed | str, label: str) -> dict[str, Any] | None:
         """The result of a service's or a host's trial, if it was made. Its `error` is None if all went well."""
@@ -69,3 +76,8 @@ class Host:
         if not service.managed:
             return f"Restart {service.label}."
         return f"invoke restart --limit {service.host} --service {service.name}"
+
+    def wedged(self, service: Placed, message: str) -> Finding:
+        """The failure of a service that runs, but no longer does its work."""
+        finding = fail(message, self.restart(service))
+        return finding.mended_by(Repair("restart", service.name)) if service.managed else finding

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import runpy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,16 +20,16 @@ if TYPE_CHECKING:
 
 # Stands in `needs` for "the host can take its plan".
 PLAN = "plan"
-# Ids that the public interface holds for checks to come. ignore_checks accepts them, and the plan's refusals use some.
-RESERVED_IDS = frozenset(
-    f"{subject}.{name}"
-    for subject, names in {
-        "host": "memory shm limits address",
-        "driver": "module libraries fabric-manager persistence",
-        "gpu": "count health throttle links",
-    }.items()
-    for name in names.split()
-)
+COMMAND_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What a check's command did on the host."""
+
+    status: int
+    output: str
+    """Both of its streams, without the last newline."""
 
 
 @dataclass
@@ -37,7 +39,11 @@ class Check:
     reads: Sequence[str]
     kinds: tuple[type[Service], ...]
     summary: str
+    details: str
     deep: bool
+    reads_log: bool
+    command: list[str] | None
+    timeout: int
     on_service: Callable[..., Iterable[Finding]] | None = None
     on_host: Callable[..., Iterable[Finding]] | None = None
 
@@ -54,18 +60,28 @@ def check(
     reads: Sequence[str] = (),
     services: Sequence[type[Service]] = (),
     deep: bool = False,
+    reads_log: bool = False,
+    command: str | Sequence[str] | None = None,
+    timeout: int = COMMAND_SECONDS,
 ) -> Callable[[Callable[..., Iterable[Finding]]], Check]:
     """Make a check of `function(host)` or, with `services`, of `function(host, service)` for each of those kinds.
 
     It is skipped if a check in `needs` failed for the same host or service, and unknown if the probe could not
     read a part of the snapshot in `reads`. If it yields nothing it passes, with its docstring's first line.
-    With `deep`, it runs only under --deep.
+    With `deep`, it runs only under --deep. With `reads_log`, a failure is followed by what the service's log shows.
+    With `command`, which is shell text or a list of words, it is `function(host, ran)`.
     """
+    if not isinstance(check_id, str):
+        raise TypeError('give it an id: @check("site.name")')
+    if command is not None and (services or not command or not 0 < timeout <= 86400):
+        raise ValueError("a command is not empty, has a timeout of up to a day, and is not for services")
+    words = None if command is None else ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
 
     def register(function: Callable[..., Iterable[Finding]]) -> Check:
-        summary = (function.__doc__ or "It holds.").strip().splitlines()[0]
+        summary, _, details = inspect.cleandoc(function.__doc__ or "It holds.").partition("\n")
         parts = (function, None) if services else (None, function)
-        return Check(check_id, needs, reads, tuple(services), summary, deep, *parts)
+        texts = (summary, " ".join(details.split()))
+        return Check(check_id, needs, reads, tuple(services), *texts, deep, reads_log, words, timeout, *parts)
 
     return register
 
@@ -88,22 +104,22 @@ def load_checks(workspace: Path) -> dict[str, Check]:
             raise UsageError(
                 f"{origins[found.id]}: {found.id} needs the unknown check {need!r}. {suggest(need, checks)}"
             )
+    try:
+        TopologicalSorter({found.id: found.needs for found in checks.values()}).prepare()
+    except CycleError as error:
+        raise UsageError(f"these checks need each other: {', '.join(error.args[1][1:])}") from None
     return checks
-
-
-def known_ids(checks: dict[str, Check]) -> set[str]:
-    return {*checks, *RESERVED_IDS}
 
 
 def select_checks(checks: dict[str, Check], only: str | None) -> set[str]:
     """`only` has ids and prefixes, such as "host.disk,fastchat"."""
     if only is None:
-        return known_ids(checks)
+        return set(checks)
     chosen: set[str] = set()
     for word in map(str.strip, only.split(",")):
         prefix = word.removesuffix("*").removesuffix(".")
-        found = {name for name in known_ids(checks) if name == prefix or name.startswith(f"{prefix}.")}
-        if not found & checks.keys():
+        found = {name for name in checks if name == prefix or name.startswith(f"{prefix}.")}
+        if not found:
             fix = suggest(word, {*checks, *(name.partition(".")[0] for name in checks)})
             raise UsageError(f"--only {word!r} matches no check\n  fix: {fix}")
         chosen |= found

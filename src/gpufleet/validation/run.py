@@ -14,6 +14,7 @@ from gpufleet.plan.model import Plan
 from gpufleet.probe.remote import Remote, on_each
 from gpufleet.probe.survey import survey
 from gpufleet.services.base import Placed, Trial
+from gpufleet.validation.causes import with_causes
 from gpufleet.validation.deep import deep_rounds
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
@@ -38,6 +39,23 @@ def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -
             if plan[trial.on].snapshot and (asked_for or not trial.only_for):
                 found[service, label] = trial
     return found
+
+
+def site_commands(
+    plan: Plan, hosts: Collection[str], checks: Mapping[str, Check], deep: bool, selected: Collection[str]
+) -> dict[tuple[str, str], Trial]:
+    """Those of the selected checks, and of the checks that they need."""
+    wanted, more = set[str](), set(selected)
+    while more:
+        wanted |= more
+        more = {need for one in more if one in checks for need in checks[one].needs} - wanted
+    due = [check for check in checks.values() if check.command and check.id in wanted and (deep or not check.deep)]
+    return {
+        (name, check.id): Trial(name, "shell.run", {"command": check.command}, check.timeout)
+        for name in hosts
+        for check in due
+        if plan[name].snapshot and check.id not in plan[name].host.settings.ignore_checks
+    }
 
 
 def run_trials(
@@ -65,14 +83,15 @@ def validate(
     selected: Collection[str],
     deep: bool,
     timeout: float,
-) -> list[Finding]:
+) -> tuple[list[Finding], Validation]:
     """With `deep`, the hosts whose values are equal join in one all-reduce."""
     thorough = hosts if deep and CHECKSUMMED & set(selected) else ()
     snapshots, unreachable = survey(fleet, remotes, fleet.with_peers(hosts), timeout, deep=thorough, validated=hosts)
     plan = make_plan(fleet, snapshots)
+    commands: dict[Any, Trial] = site_commands(plan, hosts, checks, deep, selected)
     results: dict[Any, dict[str, Any]] = {}
     made: dict[Any, Trial] = {}
-    rounds: list[Mapping[Any, Trial]] = [plan_trials(plan, hosts, selected)]
+    rounds: list[Mapping[Any, Trial]] = [{**plan_trials(plan, hosts, selected), **commands}]
     rounds += deep_rounds(plan, hosts, selected, timeout) if deep else []
     for trials in rounds:
         found, lost = run_trials(
@@ -81,4 +100,5 @@ def validate(
         results |= found
         made |= trials
         unreachable |= lost
-    return Validation(fleet, plan, checks, unreachable, results, made, deep).findings(hosts, selected)
+    validation = Validation(fleet, plan, checks, unreachable, results, made, deep)
+    return with_causes(validation.findings(hosts, selected), validation, remotes, timeout), validation

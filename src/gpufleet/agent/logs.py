@@ -1,0 +1,71 @@
+"""The logs that a diagnosis reads."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from . import kernel, services, trials
+from .common import Failure, Json, run
+from .disk import read_text
+from .layout import Layout
+from .waiting import START_LINE
+
+LINES = 3000
+BYTES = 1 << 20
+
+
+def of_services(layout: Layout, names: list[str]) -> dict[str, str]:
+    """Each one's log since its last start. In a crash loop, that of its last whole run."""
+    seen, found = services.observe(layout), {}
+    for name, text in services.logs(layout, names, LINES).items():
+        runs = re.split(f"(?m)^(?=.*{START_LINE})", text)
+        cut_short = (
+            len(runs) > 2
+            and seen[name]["exits"]
+            and seen[name]["state"] == "running"
+            and (seen[name]["uptime"] or 0) < 120
+        )
+        found[name] = runs[-2 if cut_short else -1][-BYTES:]
+    return found
+
+
+def of_unready(layout: Layout, wanted: list[Json]) -> dict[str, str]:
+    unready = [one["name"] for one in wanted if any(result["error"] for result in trials.run(one["ready"]).values())]
+    return of_services(layout, unready)
+
+
+def _of_process(pid: int) -> str | None:
+    """Of a service that gpufleet did not start: the file that it writes its errors to, or its unit's journal."""
+    errors = Path(f"/proc/{pid}/fd/2")
+    with suppress(OSError):
+        if errors.is_file():
+            with open(errors, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - BYTES))
+                return file.read(BYTES).decode(errors="replace")
+    units = re.findall(r"([^/\n]+\.service)$", read_text(Path(f"/proc/{pid}/cgroup")) or "", re.MULTILINE)
+    if units and units[0] not in ("ssh.service", "sshd.service"):
+        with suppress(Failure):
+            return (
+                run(["journalctl", "--quiet", "--all", "--output=cat", f"--lines={LINES}", "-u", units[0]], 30) or None
+            )
+    return None
+
+
+def of_host(layout: Layout, names: list[str], pids: dict[str, int]) -> Json:
+    """`logs` and, for those that cannot be read, `unread`, each by name."""
+    found = of_services(layout, names) if names else {}
+    unread = dict.fromkeys(set(names) - set(found), "it is not deployed")
+    for name, pid in pids.items():
+        text = _of_process(pid)
+        if text is None:
+            unread[name] = "it writes to no file or journal that can be read"
+        else:
+            found[name] = text
+    try:
+        found["the kernel"] = kernel.log()[-8 * BYTES :]
+    except Failure as failure:
+        unread["the kernel"] = failure.message
+    return {"logs": found, "unread": unread}

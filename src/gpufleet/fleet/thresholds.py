@@ -1,0 +1,51 @@
+"""What the checks measure against. A host's `thresholds` overrides any of them."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gpufleet.fleet.settings import Settings
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Number = Annotated[int, Field(ge=0)]
+
+
+class Thresholds(Settings):
+    disk_fail_gb: Amount = Field(
+        default=1, description="Free disk. Our choice: TorchServe unpacks every model at each start"
+    )
+    disk_warn_gb: Amount = Field(default=5, description="Free disk beyond what a planned install needs. Our choice")
+    memory_fail_gb: Amount = Field(default=0.5, description="Available RAM. Our choice: a small worker needs 0.9 GB")
+    memory_warn_gb: Amount = Field(default=2, description="Available RAM. Our choice")
+    shm_gb: Amount = Field(
+        default=1, description="Room in /dev/shm. NCCL's troubleshooting guide starts containers with 1 GB"
+    )
+    open_files: Number = Field(default=1024, description="The soft limit. It is the kernel's and systemd's default")
+    open_files_warn_share: Amount = Field(default=0.8, description="The share of that limit in use. Our choice")
+    processes: Number = Field(
+        default=4096, description="The soft limit, which counts threads. It is RHEL 7's default for users"
+    )
+    locked_memory_gb: Amount = Field(
+        default=64,
+        description="The soft limit on hosts with InfiniBand. NCCL's troubleshooting guide asks for unlimited",
+    )
+    gpus: Number | None = Field(
+        default=None, description="The host's cards. Default: as on the PCI bus and at the last deploy"
+    )
+    ecc_errors: Number = Field(
+        default=0, description="Uncorrected ECC errors since the driver started. DCGM fails on any"
+    )
+    fatal_xids: list[Number] = Field(
+        default=[48, 64, 74, 79, 95, 119, 120, 140], description="The Xids that DCGM fails on"
+    )
+    reset_xids: list[Number] = Field(
+        default=[62, 109, 110, 136, 143, 155, 156, 158],
+        description="Further Xids for which NVIDIA's catalogue wants a reset; a warning",
+    )
+    throttle_bits: Number = Field(
+        default=0x8 | 0x40 | 0x80, description="NVML's hardware slowdown, thermal and power brake bits"
+    )
+    pcie_lanes: Number | None = Field(
+        default=None, description="Of each card. Default: the most that NVML says its link can have"
+    )
+    nvlinks: Number | None = Field(default=None, description="That are up, on each card. Default: all")

@@ -1,0 +1,39 @@
+"""Adding to a service's failure what its log shows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpufleet.diagnosis import diagnose_text
+from gpufleet.probe.remote import Remote, on_each
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding
+
+
+def with_causes(
+    findings: list[Finding], validation: Validation, remotes: Mapping[str, Remote], timeout: float
+) -> list[Finding]:
+    """One more command, on only the hosts that have such a failure."""
+
+    def has_log(finding: Finding) -> bool:
+        failed = finding.status == "fail" and validation.checks[finding.check].reads_log
+        return bool(failed and finding.service and validation.fleet.hosts[finding.host].settings.managed)
+
+    wanted: dict[str, set[str]] = defaultdict(set)
+    for finding in filter(has_log, findings):
+        wanted[finding.host].add(finding.service)
+
+    def read(name: str) -> Any:
+        layout = validation.plan[name].services[0].layout
+        return remotes[name].ask("logs.of_services", timeout, layout=layout, names=sorted(wanted[name]))
+
+    logs = on_each(wanted, read)[0]
+
+    def explained(finding: Finding) -> Finding:
+        for cause in diagnose_text(logs.get(finding.host, {}).get(finding.service, "")).causes[:1]:
+            message = f"{finding.message}\nits log shows {cause.check}: {cause.message}\n> {cause.quote}"
+            return replace(finding, message=message, fix=f"{cause.fix} {finding.fix}")
+        return finding
+
+    return [explained(finding) if has_log(finding) else finding for finding in findings]

@@ -1,0 +1,99 @@
+"""Which of a validation's failures can be mended safely, and how."""
+
+from dataclasses import dataclass, field
+
+from gpufleet.agent.disk import digest_of
+from gpufleet.plan.changes import Changes
+from gpufleet.plan.model import HostPlan
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding
+
+
+@dataclass
+class HostRepairs:
+    plan: HostPlan
+    locks: list[str] = field(default_factory=list)
+    deploying: set[str] = field(default_factory=set)
+    restarts: list[str] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    left: list[Finding] = field(default_factory=list)
+    withheld: str | None = None
+    """Why what a deploy would mend is left."""
+
+
+def _has_new_settings(changes: Changes) -> bool:
+    """Whether a deploy would do more than put back what was deployed. New cards or a new CPU only change the ops."""
+    snapshot, stack, release = changes.snapshot, changes.stack, changes.plan.release
+    if not (release and snapshot.stack and snapshot.release):
+        return True
+    old = snapshot.stack
+    if (old.lock_digest, old.build.accelerator, old.build.ops) != (
+        stack.lock.digest,
+        stack.build.accelerator,
+        stack.build.ops,
+    ):
+        return True
+    planned = {
+        entry["name"]: digest_of(
+            [
+                entry["definition"].replace(stack.id, old.id),
+                {name: text.replace(stack.id, old.id) for name, text in entry["files"].items()},
+            ]
+        )
+        for entry in release["services"]
+    }
+    return planned != {name: seen.digest for name, seen in snapshot.services.items()}
+
+
+def _why_no_deploy(changes: Changes | None) -> str | None:
+    if changes is None or _has_new_settings(changes):
+        return "the inventory or the cards differ from what was deployed, which is for `invoke deploy` to apply"
+    return next((problem.message for problem in [*changes.refusals(), *changes.missing_inputs()]), None)
+
+
+def _waiters(plan: HostPlan, lock: str, findings: list[Finding]) -> list[str]:
+    """The services whose cache holds the lock, and that are not well. Once it is gone they would fail, not go on."""
+    unwell = {finding.service for finding in findings if finding.status == "fail" or finding.cause}
+    seen = plan.snapshot.services if plan.snapshot else {}
+    return [
+        service.name
+        for service in plan.services
+        if service.managed
+        and service.name in unwell
+        and service.name in seen
+        and seen[service.name].state != "stopped"
+        and lock.startswith(
+            (f"{service.work}/", f"{(seen[service.name].env or {}).get('TORCH_EXTENSIONS_DIR', service.work)}/")
+        )
+    ]
+
+
+def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> HostRepairs:
+    """On an unmanaged host, only stale locks are removed."""
+    plan = validation.plan[name]
+    found, changes = HostRepairs(plan), Changes.of(plan, validation.fleet.workspace)
+    for finding in (finding for finding in findings if finding.status == "fail"):
+        repair = finding.repair
+        if repair and repair.action == "unlock":
+            found.locks.append(repair.target)
+            found.restarts += _waiters(plan, repair.target, findings)
+        elif repair is None or not plan.host.deployed:
+            found.left.append(finding)
+        elif repair.action == "restart":
+            found.restarts.append(repair.target)
+        elif reason := _why_no_deploy(changes):
+            found.left.append(finding)
+            found.withheld = reason
+        else:
+            found.deploying.add(repair.action)
+
+    found.steps = [f"remove the stale lock {path}" for path in found.locks]
+    if rebuilding := sorted(found.deploying - {"restore"}):
+        found.steps += [f"{action.replace(' ', ' the ')}, and restart the services" for action in rebuilding]
+        found.restarts = []
+    elif found.deploying and changes:
+        found.steps += changes.steps()
+        found.restarts = [service for service in found.restarts if service not in changes.starts]
+    found.restarts = list(dict.fromkeys(found.restarts))
+    found.steps += [f"restart {service}" for service in found.restarts]
+    return found
