@@ -22,7 +22,9 @@ def _words(command: Command, values: dict[str, Any]) -> list[str]:
     words = [command.name]
     for option in command.options:
         value = values.get(option.name)
-        if option.positional:
+        if option.several:
+            words += [f"--{option.name}={one}" for one in value or []]
+        elif option.positional:
             words += ["--", str(value)]
         elif value not in (None, False):
             words.append(f"--{option.name}" if option.default is False else f"--{option.name}={value}")
@@ -52,7 +54,9 @@ def _task(command: Command) -> Task[Any]:
         option.name: option.help + (f" (default: {option.default})" if option.default else "")
         for option in command.options
     }
-    return Task(body, help=helps, auto_shortflags=False)
+    return Task(
+        body, help=helps, iterable=[option.name for option in command.options if option.several], auto_shortflags=False
+    )
 
 
 namespace = Collection(*map(_task, COMMANDS))

@@ -12,6 +12,8 @@ class Option:
     default: str | int | bool | None = None
     choices: tuple[str, ...] | None = None
     positional: bool = False
+    several: bool = False
+    """Any number of arguments. Under invoke, which has no such thing, it is a flag that may be repeated."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,31 @@ COMMANDS = (
             Option("only", "check ids or prefixes, separated by commas"),
             Option("deep", "also checksum every file, build an extension, compute on the cards, and all-reduce", False),
             Option("strict", "exit 1 on a warning or an unknown too", False),
-            FORMAT,
+            Option("format", "text for people, or a report", "text", ("text", "json", "junit", "prometheus", "html")),
             OUTPUT,
+            TIMEOUT,
+        ),
+    ),
+    Command(
+        "diagnose",
+        "diagnosing",
+        "Explain a log: its root cause, the line that shows it, and the fix.",
+        (
+            Option("file", "a log, or - for standard input, which is the default", several=True),
+            Option("host", "read the service and kernel logs of these hosts, groups or patterns"),
+            INVENTORY,
+            FORMAT,
+        ),
+        read_only=True,
+    ),
+    Command(
+        "repair",
+        "repairing",
+        "List the safe fixes, and apply them with --yes.",
+        (
+            *HOSTS,
+            Option("yes", "apply them, and validate again", False),
+            Option("deep", "find faults as validate --deep does", False),
             TIMEOUT,
         ),
     ),

@@ -11,14 +11,14 @@ from gpufleet.agent.common import Failure
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.fleet.host import LOCAL
-from gpufleet.fleet.inventory import host_data, load_state, select, teams
+from gpufleet.fleet.inventory import host_data, load_state, own_groups, select
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
 from gpufleet.probe.remote import Remote
 from gpufleet.probe.sizing import learn_sizes
 from gpufleet.probe.survey import PROBE_SECONDS, survey
-from gpufleet.report.terminal import printable
-from gpufleet.validation.registry import known_ids, load_checks
+from gpufleet.report.text import printable
+from gpufleet.validation.registry import load_checks
 
 
 class Context:
@@ -29,14 +29,16 @@ class Context:
         with redirect_stdout(sys.stderr):
             state = load_state(inventory, self.workspace)
             self.checks = load_checks(self.workspace)
-        self.fleet = build_fleet(host_data(state.inventory), self.workspace, known_ids(self.checks))
+        self.fleet = build_fleet(
+            host_data(state.inventory), self.workspace, self.checks, own_groups(state.inventory, inventory)
+        )
         if local_only and LOCAL not in self.fleet.hosts:
             raise UsageError(
                 f'this command acts on {LOCAL} alone, which {inventory} lacks\n  fix: Add ("{LOCAL}", {{...}}).'
             )
         self.limit = LOCAL if local_only else limit
         self.hosts = select(state.inventory, self.limit)
-        self.teams = dict.fromkeys(self.hosts, "") if self.limit else teams(state.inventory, Path(inventory).stem)
+        self.teams = dict.fromkeys(self.hosts, "") if self.limit else self.fleet.teams()
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
         hub = gevent.get_hub()

@@ -16,15 +16,21 @@ from gpufleet.fleet.host import LOCAL
 DEPLOY = "deploys/serve.py"
 
 
+def run_deploy(context: Context, deploy: Path, limit: list[str]) -> int:
+    options = [f"--limit={pattern.strip()}" for pattern in limit]
+    status = subprocess.call(
+        [sys.executable, "-m", "pyinfra", "-y", *options, Path(context.inventory).absolute(), deploy]
+    )
+    return status if status in (0, 2) else 1
+
+
 def _deploy_and_validate(context: Context) -> int:
     if not Path(DEPLOY).is_file():
         raise UsageError(
             f"there is no {DEPLOY} here\n  fix: Run it in a workspace, or make one with `gpufleet init DIR`."
         )
-    limit = [f"--limit={pattern.strip()}" for pattern in context.limit.split(",")] if context.limit else []
-    inventory = str(Path(context.inventory).absolute())
-    if status := subprocess.call([sys.executable, "-m", "pyinfra", "-y", *limit, inventory, DEPLOY]):
-        return 2 if status == 2 else 1
+    if status := run_deploy(context, Path(DEPLOY), context.limit.split(",") if context.limit else []):
+        return status
     print(flush=True)
     return show_validation(context)
 

@@ -1,17 +1,23 @@
 """plan and validate."""
 
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
+
+from rich.text import Text
 
 from gpufleet.cli.context import Context
 from gpufleet.errors import UsageError
 from gpufleet.probe.survey import PROBE_SECONDS
 from gpufleet.report.findings import findings_document, findings_text
+from gpufleet.report.machines import junit, prometheus
+from gpufleet.report.page import page
 from gpufleet.report.plan import host_document, plan_text
 from gpufleet.report.terminal import as_json, show
 from gpufleet.validation import run
-from gpufleet.validation.findings import all_well
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding, all_well
 from gpufleet.validation.registry import select_checks
 
 
@@ -28,6 +34,11 @@ def plan(inventory: str, limit: str | None, format: str, timeout: int) -> int:
     return show_plan(Context(inventory, limit), format, timeout)
 
 
+def examine(context: Context, selected: set[str], deep: bool, timeout: float) -> tuple[list[Finding], Validation]:
+    with redirect_stdout(sys.stderr):  # what a site's check prints must not end up in a report
+        return run.validate(context.fleet, context.remotes, context.checks, context.teams, selected, deep, timeout)
+
+
 def show_validation(
     context: Context,
     only: str | None = None,
@@ -40,10 +51,16 @@ def show_validation(
     selected = select_checks(context.checks, only)
     if output and not Path(output).resolve().parent.is_dir():
         raise UsageError(f"cannot write {output}: its folder does not exist")
-    with redirect_stdout(sys.stderr):
-        findings = run.validate(context.fleet, context.remotes, context.checks, context.teams, selected, deep, timeout)
+    findings, validation = examine(context, selected, deep, timeout)
     ok = all_well(findings, strict)
-    show(as_json(findings_document(findings, ok)) if format == "json" else findings_text(findings, ok), output)
+    reports: dict[str, Callable[[], Iterable[Text]]] = {
+        "text": lambda: findings_text(findings, ok),
+        "json": lambda: as_json(findings_document(findings, ok)),
+        "junit": lambda: [Text(junit(findings, strict))],
+        "prometheus": lambda: [Text(prometheus(findings, ok))],
+        "html": lambda: [Text(page(findings, ok, validation))],
+    }
+    show(reports[format](), output)
     return int(not ok)
 
 

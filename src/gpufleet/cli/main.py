@@ -18,7 +18,10 @@ def _positive(text: str) -> int:
 
 
 def _add(parser: argparse.ArgumentParser, option: Option) -> None:
-    if option.positional:
+    if option.several:
+        parser.add_argument(option.name, nargs="*", help=option.help)
+        parser.add_argument(f"--{option.name}", dest="further", action="append", default=[], help=argparse.SUPPRESS)
+    elif option.positional:
         parser.add_argument(option.name, help=option.help)
     elif option.default is False:
         parser.add_argument(f"--{option.name}", action="store_true", help=option.help)
@@ -44,7 +47,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _run(command: Command, options: dict[str, Any]) -> int:
-    if INVENTORY in command.options:
+    for option in (option for option in command.options if option.several):
+        options[option.name] += options.pop("further")
+    if INVENTORY in command.options and options.get("host", True):  # diagnose needs it only for --host
         import_module("pyinfra_cli")  # it patches for gevent, which must happen before ssl is imported
     try:
         return int(getattr(import_module(f"gpufleet.cli.{command.module}"), command.name)(**options))

@@ -10,7 +10,8 @@ from gpufleet.operations.waiting import wait_until_ready
 from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.probe.remote import on_each
 from gpufleet.probe.survey import PROBE_SECONDS
-from gpufleet.report.terminal import as_json, columns, printable, show
+from gpufleet.report.terminal import as_json, columns, show
+from gpufleet.report.text import printable
 from gpufleet.services.base import Placed
 from gpufleet.validation.run import run_trials
 

@@ -1,54 +1,72 @@
-"""Findings, grouped by host with the faults first."""
+"""Findings as text and as JSON."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from rich.text import Text
 
+from gpufleet.report.entries import FAULTS, host_ranges, merged, tally
 from gpufleet.report.terminal import hanging
 from gpufleet.validation.findings import Finding, Status
 
-ORDER: tuple[Status, ...] = get_args(Status)
 STYLES = {"fail": "bold red", "unknown": "magenta", "warn": "yellow", "pass": "green", "skip": "dim"}
 # In a larger fleet the passes would push the faults off the screen.
 HOSTS_SHOWN_IN_FULL = 3
+HOST_COLUMN = 28
+
+Row = tuple[list[str], Status, str]
 
 
 def findings_document(findings: list[Finding], ok: bool) -> dict[str, Any]:
     return {"ok": ok, "findings": [finding.to_json() for finding in findings]}
 
 
-def _tally(findings: list[Finding]) -> str:
-    counts = Counter(finding.status for finding in findings)
-    return ", ".join(f"{counts[status]} {status}" for status in ORDER if counts[status])
+def _skips(by_host: dict[str, list[Finding]]) -> Iterator[Row]:
+    """Only those that hide something: what rests on a failure, and hosts on which nothing ran."""
+    hosts: dict[str, list[str]] = defaultdict(list)
+    for host, found in by_host.items():
+        idle = all(finding.status == "skip" for finding in found)
+        skipped: dict[str, dict[str, None]] = defaultdict(dict)
+        for finding in (finding for finding in found if finding.cause or idle):
+            own_fault = finding.cause and finding.cause.host == host
+            skipped[finding.message.removesuffix(f" of {host}") if own_fault else finding.message][finding.check] = None
+        for reason, checks in skipped.items():
+            hosts[f"{', '.join(checks) if len(checks) < 5 else f'{len(checks)} checks'}: {reason}"].append(host)
+    return ((names, "skip", text) for text, names in hosts.items())
+
+
+def _rows(findings: list[Finding]) -> Iterator[Row]:
+    by_host: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_host[finding.host].append(finding)
+    in_full = len(by_host) <= HOSTS_SHOWN_IN_FULL
+    entries = merged(one for one in findings if one.status in FAULTS or (in_full and one.status == "pass"))
+    width = max((len(entry.finding.check) for entry in entries), default=0)
+    for entry in entries:
+        finding = entry.finding
+        yield (
+            entry.hosts,
+            finding.status,
+            f"{finding.check:{width}}  {finding.message}" + (finding.fix and f"\nfix: {finding.fix}"),
+        )
+    yield from _skips(by_host)
+    well = [
+        host
+        for host, found in by_host.items()
+        if {one.status for one in found} - {"skip"} == {"pass"} and not any(one.cause for one in found)
+    ]
+    if well and not in_full:
+        yield well, "pass", "every check that applies"
 
 
 def findings_text(findings: list[Finding], ok: bool) -> Iterator[Text]:
-    by_host: dict[str, list[Finding]] = defaultdict(list)
-    for finding in sorted(findings, key=lambda finding: ORDER.index(finding.status)):
-        by_host[finding.host].append(finding)
-    in_full = len(by_host) <= HOSTS_SHOWN_IN_FULL
-    shown = ORDER[:4] if in_full else ORDER[:3]
-    host_width = max(map(len, by_host), default=0)
-    check_width = max((len(finding.check) for finding in findings if finding.status in shown), default=0)
-
-    def line(host: str, status: Status, rest: str) -> Text:
-        label = (f"{status.upper():7}", STYLES[status])
-        return Text.assemble(f"{host:{host_width}}  ", label, "  ", hanging(rest, host_width + 11))
-
-    for host, found in by_host.items():
-        for finding in (finding for finding in found if finding.status in shown):
-            fix = f"\nfix: {finding.fix}" if finding.fix else ""
-            yield line(host, finding.status, f"{finding.check:{check_width}}  {finding.message}{fix}")
-        if not in_full and (passed := sum(finding.status == "pass" for finding in found)):
-            yield line(host, "pass", f"{passed} findings")
-        skipped: dict[str, dict[str, None]] = defaultdict(dict)
-        for finding in (finding for finding in found if finding.status == "skip"):
-            if finding.cause or found[0].status == "skip":
-                skipped[finding.message][finding.check] = None
-        for reason, checks in skipped.items():
-            yield line(host, "skip", f"{', '.join(checks) if len(checks) < 5 else f'{len(checks)} checks'}: {reason}")
-        if in_full:
-            yield Text()
-    yield Text(f"{'OK' if ok else 'FAILED'}: {_tally(findings)}", style="bold green" if ok else "bold red")
+    rows = [(host_ranges(hosts), len(hosts), status, text) for hosts, status, text in _rows(findings)]
+    labels = [names if len(names) <= HOST_COLUMN or count == 1 else f"{count} hosts" for names, count, *_ in rows]
+    width = max(map(len, labels), default=0)
+    for label, (names, _, status, text) in zip(labels, rows, strict=True):
+        listed = f"\nhosts: {names}" if label != names and status != "pass" else ""
+        yield Text.assemble(
+            f"{label:{width}}  ", (f"{status.upper():7}", STYLES[status]), "  ", hanging(text + listed, width + 11)
+        )
+    yield Text(f"\n{'OK' if ok else 'FAILED'}: {tally(findings)}", style="bold green" if ok else "bold red")

@@ -1,7 +1,7 @@
 """Text for people."""
 
 import json
-import re
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from gpufleet.agent.disk import write_text
 from gpufleet.errors import UsageError
-
-
-def printable(text: str) -> str:
-    """Hosts' logs and models' answers must not steer the terminal."""
-    return re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+from gpufleet.report.text import printable
 
 
 def hanging(text: str, indent: int) -> str:
@@ -32,14 +29,23 @@ def columns(rows: list[list[str]]) -> list[Text]:
     return [Text(printable(line), style="" if index else "bold") for index, line in enumerate(lines)]
 
 
+def _save(path: Path, text: str) -> None:
+    """In one step where it can be, since Prometheus's textfile collector may read at any moment."""
+    plain_file = not path.is_symlink() and (path.is_file() or not path.exists())
+    if plain_file and os.access(path.parent, os.W_OK):
+        write_text(path, text, path.stat().st_mode & 0o777 if path.exists() else 0o666)
+    else:
+        path.write_text(text, encoding="utf-8")
+
+
 def show(lines: Iterable[Text], output: str | None = None) -> None:
     text = Text("\n").join(lines)
     if output:
         try:
-            Path(output).write_text(text.plain + "\n", encoding="utf-8")
+            _save(Path(output), text.plain + "\n")
         except OSError as error:
             raise UsageError(f"cannot write {output}: {error.strerror}") from None
-    elif sys.stdout.isatty():
+    elif sys.stdout.isatty() and text.spans:
         Console(soft_wrap=True, highlight=False).print(text)
     else:
         print(text.plain, flush=True)

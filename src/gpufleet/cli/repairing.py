@@ -1,0 +1,87 @@
+"""repair."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from gpufleet.agent.disk import delete
+from gpufleet.cli.context import Context, report
+from gpufleet.cli.deploying import run_deploy
+from gpufleet.cli.inspecting import examine, show_validation
+from gpufleet.cli.services import RESTART_SECONDS
+from gpufleet.operations.waiting import wait_until_ready
+from gpufleet.probe.remote import on_each
+from gpufleet.report.terminal import hanging, show
+from gpufleet.resources import BUNDLED
+from gpufleet.stacks.wheels import KeptWheels
+from gpufleet.validation.findings import Finding
+from gpufleet.validation.repairs import HostRepairs, plan_repairs
+
+STEP_SECONDS = 120
+
+
+def _listing(repairs: dict[str, HostRepairs], yes: bool) -> Iterator[Text]:
+    for name, host in repairs.items():
+        if host.steps or host.left:
+            yield Text(name, style="bold")
+        yield from (Text(f"  {'will' if yes else 'would'} {hanging(step, 4)}", style="cyan") for step in host.steps)
+        for finding in host.left:
+            why = f"\nnot repaired: {host.withheld}" if finding.repair and host.withheld else ""
+            yield Text.assemble(
+                "  ", ("left", "red"), " ", hanging(f"{finding.check}: {finding.message}{why}\nfix: {finding.fix}", 4)
+            )
+    if not any(host.steps for host in repairs.values()):
+        yield Text("No fix is safe to apply." if any(host.left for host in repairs.values()) else "Nothing has failed.")
+    elif not yes:
+        yield Text("Nothing was changed. Add --yes to apply this.")
+
+
+def _prepare(context: Context, host: HostRepairs) -> None:
+    name, snapshot = host.plan.host.name, host.plan.snapshot
+    for path in host.locks:
+        if context.remotes[name].ask("build_locks.remove_if_stale", STEP_SECONDS, path=path):
+            print(
+                f"{name}: removed {path}. Any program of your own that waited for it needs a restart.", file=sys.stderr
+            )
+    if host.deploying - {"restore"} and snapshot and snapshot.stack and host.plan.stack:
+        wheel = host.plan.stack.wheel if "rebuild ops" in host.deploying else None
+        context.remotes[name].ask(
+            "stack.condemn", STEP_SECONDS, layout=snapshot.layout, stack=snapshot.stack.id, wheel=wheel
+        )
+        if wheel:
+            delete(KeptWheels(context.workspace).folder / wheel)
+
+
+def _restart(context: Context, host: HostRepairs) -> None:
+    remote, services = (
+        context.remotes[host.plan.host.name],
+        [one for one in host.plan.services if one.name in host.restarts],
+    )
+    remote.do("services.restart", RESTART_SECONDS, layout=services[0].layout, names=host.restarts)
+    wait_until_ready(remote, services)
+
+
+def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: int) -> int:
+    context = Context(inventory, limit)
+    findings, validation = examine(context, set(context.checks), deep, timeout)
+    by_host: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_host[finding.host].append(finding)
+    repairs = {name: plan_repairs(name, found, validation) for name, found in by_host.items()}
+    show(_listing(repairs, yes))
+    due = [name for name, host in repairs.items() if host.steps]
+    if not yes or not due:
+        return int(any(host.steps or host.left for host in repairs.values()))
+
+    prepared, failures = on_each(due, lambda name: _prepare(context, repairs[name]))
+    deploying = [name for name in prepared if repairs[name].deploying]
+    # The built-in deploy, since a workspace's own may do more than repair.
+    status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
+    failures |= on_each(
+        [name for name in prepared if repairs[name].restarts], lambda name: _restart(context, repairs[name])
+    )[1]
+    status = report(failures) or status
+    print(flush=True)
+    return show_validation(context, deep=deep, timeout=timeout) or status

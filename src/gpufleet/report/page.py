@@ -1,0 +1,122 @@
+"""One HTML page that needs nothing beside it, not even scripts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from gpufleet.plan.model import HostPlan
+from gpufleet.plan.occupancy import Occupancy
+from gpufleet.report.entries import FAULTS, ORDER, host_ranges, merged, tally
+from gpufleet.report.machines import by_host_and_check, described
+from gpufleet.report.text import printable
+from gpufleet.services.base import Placed
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding, Status
+
+# In a larger fleet, the hosts and links that are well are folded away.
+UNFOLDED = 12
+SUBJECTS = ("host", "driver", "gpu", "stack", "toolkit", "extensions", "model", "service")
+
+
+@dataclass(frozen=True)
+class Link:
+    caller: str
+    callee: Placed
+    status: Status
+    reason: str
+
+
+def _links(validation: Validation, hosts: set[str]) -> Iterator[Link]:
+    """Each call between services, as the host that makes it found it."""
+    for callee in (service for host in validation.plan.values() for service in host.services):
+        for caller in (caller for caller in callee.callers if {caller.host, callee.host} & hosts):
+            # A call to a controller is tried under its caller, and one to a worker under the worker.
+            to_controller = callee in caller.spec.waits_for(caller.callees)
+            result = validation.results.get(
+                (caller, "controller") if to_controller else (callee, f"from {caller.host}")
+            )
+            if result:
+                yield Link(caller.label, callee, "fail" if result["error"] else "pass", result["error"] or "")
+            elif caller.maintenance or callee.maintenance:
+                yield Link(caller.label, callee, "skip", "in maintenance")
+            elif silent := [one.host for one in (callee, caller) if one.host in validation.unreachable]:
+                yield Link(caller.label, callee, "unknown", f"{silent[0]} does not answer")
+            elif callee.examined and not callee.listener:
+                yield Link(caller.label, callee, "fail", f"{callee.name} does not listen")
+            else:
+                yield Link(caller.label, callee, "unknown", "it was not tried")
+
+
+def _cards(host: HostPlan) -> Iterator[dict[str, Any]]:
+    if host.snapshot:
+        occupancy = Occupancy(host.snapshot, host.services)
+        for card in host.snapshot.driver.cards:
+            ours = dict.fromkeys(filter(None, map(occupancy.owner, card.processes or [])))
+            planned = [f"{one.name} (planned)" for one in host.services if card in one.cards and one.name not in ours]
+            others = min(card.used_mib, occupancy.others_mib(card))
+            yield {
+                "card": card,
+                "holders": [*ours, *planned, *map(str, occupancy.strangers(card))],
+                "ours": round(100 * (card.used_mib - others) / (card.total_mib or 1)),
+                "others": round(100 * others / (card.total_mib or 1)),
+            }
+
+
+def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
+    snapshot = plan.snapshot
+    facts = [
+        *dict.fromkeys(card.name for card in (snapshot.driver.working_cards if snapshot else [])),
+        *([f"driver {snapshot.driver.version}"] if snapshot and not snapshot.driver.error else []),
+        *([snapshot.stack.name] if snapshot and snapshot.stack else []),
+    ]
+    status = min((found[0].status for found in cells.values()), key=ORDER.index)
+    faults = tuple(check for check, found in cells.items() if found[0].status in FAULTS)
+    return {
+        "faults": faults,
+        "name": plan.host.name,
+        "cells": cells,
+        "status": status,
+        "facts": facts,
+        "cards": list(_cards(plan)),
+    }
+
+
+def _column_order(check: str) -> tuple[int, str]:
+    subject = check.partition(".")[0]
+    return SUBJECTS.index(subject) if subject in SUBJECTS else len(SUBJECTS), subject
+
+
+def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
+    table = by_host_and_check(findings)
+    hosts = [_host(validation.plan[name], cells) for name, cells in table.items()]
+    # A fault that one host has alone must not be lost behind one that many share.
+    alike = Counter(host["faults"] for host in hosts)
+    hosts.sort(key=lambda host: (ORDER.index(host["status"]), alike[host["faults"]]))
+    shown = {finding.check for finding in findings if finding.status != "skip"}
+    checks = sorted((check for check in validation.checks if check in shown), key=_column_order)
+    links = sorted(_links(validation, set(table)), key=lambda link: ORDER.index(link.status))
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(host_ranges=host_ranges, described=described)
+    template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
+    return template.render(
+        ok=ok,
+        tally=tally(findings),
+        time=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        entries=merged(finding for finding in findings if finding.status in FAULTS),
+        hosts=hosts,
+        checks=checks,
+        links=links,
+        faults=FAULTS,
+        unfolded=UNFOLDED,
+    )

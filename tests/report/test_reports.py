@@ -1,0 +1,90 @@
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from gpufleet.report.entries import host_ranges, merged
+from gpufleet.report.findings import findings_text
+from gpufleet.report.machines import junit, prometheus
+from gpufleet.validation.findings import Finding
+from tests.report.fleets import page_of, troubled
+
+AWKWARD = '<script>"a" & \\ \x1b[2J\x00\n'
+FINDINGS = [
+    Finding("pass", "fine", host=AWKWARD, check="gpu.health"),
+    Finding("fail", AWKWARD, "Mend it.", AWKWARD, "gpu.health"),
+    Finding("unknown", "not read", host="b", check="gpu.links"),
+    Finding("warn", "little", "Free some.", "b", "host.disk"),
+]
+
+
+@pytest.fixture(scope="module")
+def large():
+    return troubled(200)
+
+
+def text_of(findings):
+    return "\n".join(line.plain for line in findings_text(findings, ok=False))
+
+
+def test_the_same_finding_on_many_hosts_is_one_entry(large):
+    text = text_of(large.findings())
+    assert re.search(r"gpu-\[041-070\] +WARN +driver.persistence +persistence is off", text)
+    assert (text.count("persistence is off"), text.count("group.uniform")) == (1, 1)
+    assert len(text.splitlines()) < 25
+
+
+def test_findings_that_differ_only_by_their_host_merge_and_others_do_not():
+    def found(host, message):
+        return Finding("fail", message, f"invoke deploy --limit {host}", host, "c")
+
+    entries = merged(
+        [found("a", "a has pid 1"), found("b", "b has pid 2"), found("c", "c has GPU 2"), found("d", "d has GPU 3")]
+    )
+    assert [entry.hosts for entry in entries] == [["a", "b"], ["c"], ["d"]]
+    assert (entries[0].finding.message, entries[0].finding.fix) == ("as on a: a has pid 1", "invoke deploy --limit a,b")
+
+
+def test_host_ranges():
+    assert host_ranges(["n8", "n9", "n10", "n12", "n13", "ctl", "m01"]) == "n[8-10], n12, n13, ctl, m01"
+
+
+def test_faults_come_first_and_do_not_steer_the_terminal():
+    text = text_of([*FINDINGS[2:], Finding("fail", "\x1b[2J[bold]broke", "Mend it.", "z", "c")])
+    assert [line.split()[:2] for line in text.splitlines()[:2]] == [["z", "FAIL"], ["fix:", "Mend"]]
+    assert "[2J[bold]broke" in text
+    assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(("strict", "failures", "skipped"), [(False, "1", "1"), (True, "3", "0")])
+def test_junit_fails_where_the_exit_status_does(strict, failures, skipped):
+    root = ElementTree.fromstring(junit(FINDINGS, strict).encode())
+    assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("3", failures, skipped)
+    assert root.find(".//failure").get("message").startswith('<script>"a" & \\')
+    assert "fix: Mend it." in root.find(".//failure").text
+
+
+def test_prometheus_has_one_series_for_each_host_and_check():
+    lines = prometheus(FINDINGS, ok=False).splitlines()
+    assert lines[2] == r'gpufleet_check_status{host="<script>\"a\" & \\ [2J\n",check="gpu.health",status="fail"} 1'
+    assert sum(line.startswith("gpufleet_check_status") for line in lines) == 3
+    assert {"gpufleet_ok 0", 'gpufleet_findings{status="skip"} 0'} <= set(lines)
+
+
+def test_the_page_shows_cards_and_links_and_needs_nothing_else():
+    fleet = troubled(3)
+    fleet.snapshots["gpu-01"].driver.cards[2].processes[0].name = "<script>"
+    html = page_of(fleet)
+    assert "&lt;script&gt; (pid 4102 of ada)" in html
+    assert not re.search(r"<script|src=|href=\"(?!data:)|url\(", html)
+    links = re.findall(r'badge (\w+)">[^<]*</span><td>([^<]+) → ([^<]+)', html)
+    assert [link[1:] for link in links if link[0] != "pass"] == [
+        ("fastchat-controller on ctl-01", "vicuna on gpu-02"),
+        ("fastchat-api on ctl-01", "vicuna on gpu-02"),
+    ]
+    assert len(links) == 7
+
+
+def test_in_a_large_fleet_what_is_well_is_folded_away(large):
+    unfolded = re.sub("<details>.*?</details>", "", page_of(large), flags=re.DOTALL)
+    assert ("gpu-121" in unfolded, "gpu-150" in unfolded) == (True, False)
