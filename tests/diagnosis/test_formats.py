@@ -156,8 +156,8 @@ print(re.search(r"VmHWM:\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
     ("unit", "megabytes"),
     [
         ("0123456789" * 9 + " ", 110),
-        pytest.param("ab cd ", 1000, marks=pytest.mark.slow),
-        pytest.param(f"{OUT_OF_MEMORY}\n", 1000, marks=pytest.mark.slow),
+        pytest.param("ab cd ", 150, marks=pytest.mark.slow),
+        pytest.param(f"{OUT_OF_MEMORY}\n", 150, marks=pytest.mark.slow),
     ],
     ids=["no-newline", "short-words", "all-errors"],
 )

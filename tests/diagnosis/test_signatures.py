@@ -55,7 +55,7 @@ def test_no_expression_repeats_without_a_bound():
     for source in sources:
         re.compile(source)
         operators = re.sub(r"\\.|\[(?:\\.|[^\]\\])+\]", "x", source)
-        assert operators.count(".*") <= 2, source
+        assert operators.count(".*") <= 1, source
         assert not re.search(r"[*+]|,\}|\)\{", operators.replace(".*", "")), source
 
 

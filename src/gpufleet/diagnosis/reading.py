@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import BinaryIO
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 19
 # A line too long for one block is cut. The parts overlap, so that a message at the cut is whole in one of them.
 OVERLAP_BYTES = 2048
 SNIFF_BYTES = 4096
