@@ -92,9 +92,8 @@ def _judge(host: Host, lock: BuildLock) -> Finding:
         return unknown(message, fix=f"If no host that shares it is building, the next load will hang. Then: {remove}")
     if lock.hidden_processes:
         message = f"nothing that {host.snapshot.login} can see holds {lock.path}, but some processes are hidden"
-        return unknown(
-            message, fix=f"Validate as root. If nothing is building, the next load will hang. Then: {remove}"
-        )
+        as_root = "" if host.snapshot.root else "Validate as root. "
+        return unknown(message, fix=f"{as_root}If nothing is building, the next load will hang. Then: {remove}")
     message = f"a dead build of {lock.owner} has left {lock.path}; the next load will hang"
     return fail(message, fix=f"invoke repair --limit {host.name}").mended_by(Repair("unlock", lock.path))
 

@@ -169,15 +169,17 @@ def _worker_generates(host: Host, worker: Placed) -> Finding:
     assert isinstance(worker.spec, Worker)
     sample, result = worker.spec.sample, host.trial(worker, "generate")
     if result["error"]:
-        cause = (
-            host.fault(worker, "fastchat.worker-address") if host.trial(worker, f"from {host.name}")["error"] else None
-        )
+        silent = host.trial(worker, f"from {host.name}")["error"]
         message = f"{worker.name} does not finish a stream: {result['error']}"
-        return (
-            blocked(cause) if cause else replace(host.wedged(worker, message), fix=f"See why: {host.read_log(worker)}")
-        )
+        if cause := host.card_fault(worker) or (silent and host.fault(worker, "fastchat.worker-address")):
+            return blocked(cause)
+        if result.get("busy"):
+            return fail(
+                f"{message}. It is computing, so it may be overloaded", "Add workers, or raise its sample's timeout."
+            )
+        return replace(host.wedged(worker, message), fix=f"See why: {host.read_log(worker)}")
     if not sample.accepts(result["text"]):
-        if cause := host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
+        if cause := host.card_fault(worker) or host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
             return blocked(cause)
         message = f"{worker.name} answers with rubbish: {sample.prompt!r} was continued with {result['text']!r}"
         return fail(

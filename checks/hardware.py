@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from gpufleet.plan.health import card_of
 from gpufleet.plan.stack import RESET
 from gpufleet.probe.hardware import Card
-from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.cards import examined_cards, rest_of_cards
 
 SLOWDOWNS = {
@@ -16,7 +17,7 @@ SLOWDOWNS = {
     0x80: "the power brake",
 }
 # Desktop boards often share their lanes between cards by design.
-DESKTOP = re.compile("GeForce|RTX|TITAN")
+DESKTOP = re.compile("(GeForce|RTX|TITAN)(?!.*Server)")
 # These are wired to each other on the board. Other cards need a bridge, which is optional.
 WIRED = re.compile("SXM|HBM3|H200$|B[23]00")
 
@@ -47,40 +48,39 @@ def all_cards_are_there(host: Host) -> Iterator[Finding]:
     yield ok(f"the driver lists {count} card{'s' * (count != 1)}")
 
 
-def _faults(host: Host, card: Card) -> Iterator[str]:
-    if card.error and not card.unmeasured:
-        yield card.error
-    if card.ecc_errors and card.ecc_errors > host.thresholds.ecc_errors:
-        yield f"{card.ecc_errors} uncorrected ECC errors"
-    if card.remap and card.remap.failed:
-        yield "a memory row could not be remapped, so the card must be replaced"
-    elif (card.remap and card.remap.pending) or card.retirement_pending:
-        yield "bad memory waits for a reset to be taken out of use"
+def _why_no_cards(host: Host) -> Finding:
+    if cause := host.fault(host.name, "driver.libraries"):
+        return blocked(cause)
+    unread = host.snapshot.driver.fault in ("silent", "denied") and host.settings.device != "cpu"
+    return unknown("the cards could not be read") if unread else skip("it uses no GPU")
 
 
-@check("gpu.health", needs=["driver.libraries"], reads=["driver"])
+@check("gpu.health")
 def cards_are_healthy(host: Host) -> Iterator[Finding]:
     """No card is lost, or has a fatal Xid, an uncorrected ECC error or a pending or failed remap.
 
     Xids count since the driver was last loaded. Without the kernel log, which usually needs root, they are unknown.
     """
-    cards = examined_cards(host)
-    if not cards:
-        yield skip("it uses no GPU")
-        return
-    faults = {f"GPU {card.index}": list(_faults(host, card)) for card in cards}
-    # A lost card no longer tells its address, so an Xid at an address that no card has is taken for its.
-    lost = next((f"GPU {card.index}" for card in cards if card.error), None)
-    for xid in host.snapshot.xids:
-        name = next((f"GPU {card.index}" for card in cards if xid.pci in card.pci.lower()), lost)
-        if name is None and host.snapshot.nvidia.in_container:
-            continue
-        if xid.number in host.thresholds.fatal_xids:
-            faults.setdefault(name or f"the card at {xid.pci}", []).append(f"Xid {xid.number} in the kernel log")
-        elif xid.number in host.thresholds.reset_xids:
-            yield warn(f"{name or xid.pci}: Xid {xid.number} in the kernel log", RESET)
-    yield from (fail(f"{name}: {'; '.join(found)}", RESET) for name, found in faults.items() if found)
+    snapshot, cards = host.snapshot, examined_cards(host)
+    faults = {f"GPU {card.index}": host.occupancy.faults(card) for card in cards}
     faulty = [card for card in cards if faults[f"GPU {card.index}"]]
+    if snapshot.driver.fault == "lost":
+        faults["the driver does not start"] = ["a GPU is lost"]
+    # A container's kernel log has the cards of others too.
+    for xid in snapshot.xids if host.settings.device != "cpu" else ():
+        card = card_of(xid, snapshot)
+        if card is None and snapshot.nvidia.in_container and cards and cards == snapshot.driver.working_cards:
+            continue
+        name, found = f"GPU {card.index}" if card else f"the card at {xid.pci}", f"Xid {xid.number} in the kernel log"
+        if xid.number in host.thresholds.fatal_xids and card is None:
+            faults.setdefault(name, []).append(found)
+        elif xid.number in host.thresholds.reset_xids and xid.number not in host.thresholds.fatal_xids:
+            yield warn(f"{name}: {found}", RESET)
+    yield from (fail(f"{name}: {'; '.join(found)}", RESET) for name, found in faults.items() if found)
+    if not cards:
+        if not any(faults.values()):
+            yield _why_no_cards(host)
+        return
     readings = ["uuid", "ecc_errors", "remap", "retirement_pending"]
     rest = list(rest_of_cards(host, readings, faulty, "no fault is reported"))
     if error := host.snapshot.errors.get("xids"):
@@ -111,9 +111,14 @@ def _link_faults(host: Host, card: Card) -> Iterator[Finding]:
         yield (warn if lanes is None and DESKTOP.search(card.name) else fail)(message, fix)
     up, wanted = sum(card.nvlinks), len(card.nvlinks) if links is None else links
     certain = links is not None or (WIRED.search(card.name) and len(host.snapshot.driver.cards) > 1)
-    if card.nvlinks and up < wanted and (certain or up):
+    if not card.error and "nvlinks" not in card.unread and up < wanted and (certain or up):
         fix = f'Reset the cards, and check any bridge. If it is by design, set "thresholds": {{"nvlinks": {up}}}.'
-        yield (fail if certain else warn)(f"GPU {card.index} has {up} of {wanted} NVLinks up", fix)
+        cause = host.fault(host.name, "gpu.health") if any(one.error for one in host.snapshot.driver.cards) else None
+        yield (
+            blocked(cause)
+            if cause
+            else (fail if certain else warn)(f"GPU {card.index} has {up} of {wanted} NVLinks up", fix)
+        )
 
 
 @check("gpu.links", needs=["driver.libraries", "driver.fabric-manager"], reads=["driver"])

@@ -1,7 +1,6 @@
 """DeepSpeed-MII, by a real request. /healthz answers with no model behind it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gpufleet.services.base import Placed
 from gpufleet.services.mii import Mii
@@ -18,11 +17,13 @@ def generates_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
     sample, result = service.spec.sample, host.trial(service, "generate")
     if not result["error"] and sample.accepts(result["text"]):
         yield ok(f"{service.name} continued {sample.prompt!r} with {result['text']!r}")
-    elif cause := host.fault(service, "model.files", "service.config", "gpu.compute", "gpu.p2p"):
+    elif cause := host.card_fault(service) or host.fault(
+        service, "model.files", "service.config", "gpu.compute", "gpu.p2p"
+    ):
         yield blocked(cause)
     elif result["error"]:
         message = f"{service.name} does not generate, whatever /healthz says: {result['error']}"
-        yield replace(host.wedged(service, message), fix=f"See why: {host.read_log(service)}")
+        yield fail(message, fix=f"See why: {host.read_log(service)}")
     else:
         message = f"{service.name} answers with rubbish: {sample.prompt!r} was continued with {result['text']!r}"
         yield fail(message, fix="Check its weights and GPUs. If this model is right to, give it its own sample.")

@@ -53,7 +53,11 @@ def is_up(host: Host, service: Placed) -> Iterator[Finding]:
         yield fail(f"{service.name} is stopped", fix=host.restart(service))
     elif down := _why_down(host, service):
         cause = host.fault(service, "stack.packages", "model.files", "host.memory", *service.spec.start_needs)
-        cause = cause or (host.fault(service, *ON_GPU) if service.spec.gpu_request().count else None)
+        cause = (
+            cause
+            or host.card_fault(service)
+            or (host.fault(service, *ON_GPU) if service.spec.gpu_request().count else None)
+        )
         if any(lock.path.startswith(f"{service.work}/") for lock in host.snapshot.build_locks.locks):
             cause = cause or host.fault(service, "extensions.locks")
         yield blocked(cause) if cause else down

@@ -86,7 +86,9 @@ def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
             yield warn(message, fix="An archive's own minWorkers wins. Change that, or remove workers.")
         elif ready >= wanted:
             yield ok(f"{service.name}: {ready} of {wanted} workers of {name} are READY")
-        elif cause := host.fault(service, "model.files", "service.config", "torchserve.snapshot"):
+        elif cause := host.card_fault(service) or host.fault(
+            service, "model.files", "service.config", "torchserve.snapshot"
+        ):
             yield blocked(cause)
         else:
             state = f"has {ready} of {wanted} workers READY" if model["registered"] else "is not loaded"

@@ -109,7 +109,10 @@ def test_an_id_used_twice_is_an_error(tmp_path):
         load_checks(with_site_check(tmp_path, "host.disk"))
 
 
-@pytest.mark.parametrize(("statement", "status"), [("return fail('m', 'f')", "fail"), ("yield 'text'", "unknown")])
+@pytest.mark.parametrize(
+    ("statement", "status"),
+    [("return fail('m', 'f')", "fail"), ("yield 'text'", "unknown"), ("return False", "unknown")],
+)
 def test_a_check_that_does_not_yield_findings(tmp_path, statement, status):
     (tmp_path / "checks").mkdir()
     (tmp_path / "checks/site.py").write_text(
@@ -125,3 +128,8 @@ def test_checks_that_need_each_other_are_an_error(tmp_path):
     )
     with pytest.raises(UsageError, match="need each other"):
         load_checks(tmp_path)
+
+
+def test_a_sites_finding_becomes_text_and_shows_no_token(tmp_path):
+    fleet = PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="['hf_' + 'x' * 30]"))
+    assert fleet.only_fault("fail", "h", "site.rack").startswith("['hf_***']")

@@ -90,12 +90,15 @@ def test_each_fault_is_named_with_its_card(examine):
         "gpu.health: GPU 7: GPU is lost; Xid 79 in the kernel log",
         "gpu.throttle: GPU 3 is held back by hardware slowdown, overheating",
         "gpu.links: GPU 4 has 8 of 16 PCIe lanes",
-        "gpu.links: GPU 5 has 10 of 12 NVLinks up",
     ]
     assert found["warn"] == [
         "driver.persistence: persistence is off on GPU 6",
         "gpu.health: GPU 1: Xid 109 in the kernel log",
     ]
+
+
+def test_nvlinks_that_are_down_with_no_lost_card_to_explain_it(examine):
+    assert examine(spoiled("nvlinks 10 of 12"))["fail"] == ["gpu.links: GPU 0 has 10 of 12 NVLinks up"]
 
 
 def test_the_inventory_overrides_thresholds(examine):
@@ -135,3 +138,10 @@ def test_a_driver_that_hangs_as_a_whole(examine):
     found = examine(EIGHT_A100S.replace("\ninit_error 0", "\ninit_error -1"), timeout=8)
     assert (found["fail"], checks(found["pass"])) == ([], {"host.reachable"})
     assert {"driver.module", "driver.libraries", "gpu.count", "gpu.health"} <= checks(found["unknown"])
+
+
+@pytest.mark.parametrize("error", [-1, 15])
+def test_a_fatal_xid_shows_even_where_nvml_does_not_start(examine, error):
+    found = examine(EIGHT_A100S.replace("\ninit_error 0", f"\ninit_error {error}"), XID.format("07", 79), timeout=6)
+    assert checks(found["fail"]) == {"gpu.health"}
+    assert "gpu.health: the card at 0000:07:00: Xid 79 in the kernel log" in found["fail"]

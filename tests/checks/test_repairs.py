@@ -78,3 +78,14 @@ def test_on_an_unmanaged_host_only_locks_are_removed():
     fleet.results["h", "w", "generate"] = {"error": "silent"}
     found = repairs(fleet, "h")
     assert (found.steps, len(found.left)) == (["remove the stale lock /c/t/op/lock"], 2)
+
+
+def test_a_worker_that_is_busy_or_on_a_sick_card_is_not_restarted():
+    fleet = PaperFleet({"one": workers({})}, driver=driver([0, 0]))
+    fleet.results["one", "w0", "generate"] = {"error": "silent", "busy": True}
+    assert repairs(fleet).steps == []
+    fleet.results["one", "w0", "generate"] = {"error": "silent"}
+    fleet.snapshots["one"].driver.cards[1].ecc_errors = 1
+    assert repairs(fleet).steps == ["restart w0"]
+    fleet.snapshots["one"].driver.cards[0].ecc_errors = 1
+    assert (repairs(fleet).steps, {finding.check for finding in repairs(fleet).left}) == ([], {"gpu.health"})

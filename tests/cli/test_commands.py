@@ -189,5 +189,8 @@ def test_a_hostfile_has_a_slot_for_each_card_and_names_the_free_ones(workspace, 
     env = {"LD_LIBRARY_PATH": str(tmp_path), "SIMNVML_FILE": str(DRIVER / "a100x8.txt")}
     workspace.write({"@local": {"prefix": str(tmp_path / "prefix"), "torchserve": [TORCHSERVE | {"gpus": [7]}]}})
     lines = workspace.run("invoke", "hostfile", env=env).stdout.splitlines()
-    assert lines == ["127.0.0.1 slots=8", "# Some cards are in use. For the others: --include 127.0.0.1:3,4,5,6"]
+    assert lines == [
+        "127.0.0.1 slots=8",
+        "# Some cards are in use or unhealthy. For the others: --include 127.0.0.1:3,4,5,6",
+    ]
     assert "no usable GPU" in workspace.run("invoke", "hostfile", env=env | {"SIMNVML_FILE": "absent"}, status=1).stderr

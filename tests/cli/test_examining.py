@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 from xml.etree import ElementTree
 
 import pytest
@@ -69,6 +70,7 @@ def test_diagnose_takes_files_and_standard_input(workspace):
     assert "no known cause\n  next: " in workspace.run("gpufleet", "diagnose", "fine.log").stdout
 
 
-@pytest.mark.parametrize("path", ["absent.log", "inventory"])
+@pytest.mark.parametrize("path", ["absent.log", "inventory", "a.log.xz"])
 def test_a_log_that_cannot_be_read_is_bad_usage(workspace, path):
+    (workspace.path / "a.log.xz").write_bytes(lzma.compress(LOG.encode()))
     assert workspace.run("gpufleet", "diagnose", path, status=2).stderr.startswith(f"gpufleet: cannot read {path}: ")

@@ -150,6 +150,8 @@ def cuda_11_8(site, tmp_path_factory):
 
 
 def test_cu117_builds_with_the_hosts_cuda_11(site, cuda_11_8):
+    simulate(site.b, EIGHT_A100S)
+    site.write(b={})
     assert "building deepspeed with fused_adam" in site.deploy("stack", "cu117")
     assert built_for(site.b) == ["sm_80"]
     found = site.outcomes("--only", "toolkit")

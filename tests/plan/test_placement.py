@@ -160,3 +160,10 @@ def test_a_worker_from_a_release_without_limits_is_not_restarted_for_one():
     snapshot.models["org/large@main"] = bare(models=sized(70 * 10**9)).models["org/model@main"]
     snapshot.models["org/large@main"].replace = True
     assert [problem.check for problem in fleet.changes("h").refusals()] == ["gpu.memory"]
+
+
+def test_placement_judges_health_as_the_check_does():
+    found = mixed({"pci": "00000000:07:00.0"}, {"ecc_errors": 1}, {"unread": {"ecc_errors": "no result"}}, {})
+    xids = [{"pci": "0000:07:00", "number": 119}]
+    assert cards(plan_of(workers({}), driver=found, xids=xids)) == [[3]]
+    assert cards(plan_of(workers({}) | {"thresholds": {"ecc_errors": 5}}, driver=found, xids=xids)) == [[1]]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator
 
-from . import processes
+from . import kernel, processes
 from .common import Failure, Json
 from .disk import read_text
 from .fingerprint import constants
@@ -61,10 +61,11 @@ def _locks_in(cache: Path) -> Iterator[Path]:
             yield from (path for path in [folder / "lock", *folder.glob("*/lock")] if _is_lock(path))
 
 
-def _filesystem(path: Path) -> str:
+def _mount_of(path: Path) -> tuple[str, str]:
+    """Its mount point and its type of file system."""
     rows = [line.split() for line in (read_text(Path("/proc/self/mounts")) or "").splitlines()]
     mounts = {re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in rows}
-    return next((mounts[str(parent)] for parent in path.parents if str(parent) in mounts), "unknown")
+    return next(((str(one), mounts[str(one)]) for one in path.parents if str(one) in mounts), ("/", "unknown"))
 
 
 def _points_at(link: str, name: str, wanted: os.stat_result) -> bool:
@@ -109,7 +110,10 @@ def examine(lock: Path) -> Json | None:
         return None
     if (before.st_ino, before.st_ctime_ns) != (after.st_ino, after.st_ctime_ns):
         return None
-    facts = {"owner": processes.user_name(before.st_uid), "filesystem": _filesystem(lock)}
+    mount, filesystem = _mount_of(lock)
+    # A container's volume is shared with processes that it cannot see.
+    users["hidden_processes"] |= mount != "/" and filesystem != "tmpfs" and kernel.in_container()
+    facts = {"owner": processes.user_name(before.st_uid), "filesystem": filesystem}
     return {"path": str(lock), **facts, "built_by": _built_by(lock.parent), **users}
 
 

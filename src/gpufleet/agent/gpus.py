@@ -124,7 +124,11 @@ def read(timeout: float) -> Json:
         pynvml.nvmlInit()
         version, count = _text(pynvml.nvmlSystemGetDriverVersion()), pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        faults = {pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch", pynvml.NVML_ERROR_NO_PERMISSION: "denied"}
+        faults = {
+            pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
+            pynvml.NVML_ERROR_NO_PERMISSION: "denied",
+            pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
+        }
         return {"error": f"the NVIDIA driver does not start: {error}", "fault": faults.get(error.value, "no module")}
     cards, errors = at_once(
         {str(index): partial(_card, pynvml, index, deadline) for index in range(count)},

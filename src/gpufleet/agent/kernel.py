@@ -36,9 +36,14 @@ def log() -> str:
     raise Failure(reasons[0])
 
 
+def since_driver_load(text: str) -> str:
+    """Loading it again resets the cards."""
+    return text[text.rfind("\n", 0, max(0, text.rfind("NVRM: loading NVIDIA"))) + 1 :]
+
+
 def xids_in(text: str) -> list[Json]:
     """Those since the driver was last loaded, once each."""
-    found = _XID.findall(text.rpartition("NVRM: loading NVIDIA")[2])
+    found = _XID.findall(since_driver_load(text))
     return [{"pci": pci, "number": number} for pci, number in sorted({(pci.lower(), int(xid)) for pci, xid in found})]
 
 
@@ -82,15 +87,20 @@ def _fabric_manager() -> Json:
     return {"running": bool(running), "version": version and version[0]}
 
 
+def in_container() -> bool:
+    """One that boots systemd counts as a machine of its own."""
+    marks = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
+    return not systemd.booted() and any(map(os.path.exists, marks))
+
+
 def nvidia() -> Json:
     """Containers may lack any of this."""
     module = re.search(r"Kernel Module(?: for \S+)? +([\d.]+)", _text("/proc/driver/nvidia/version"))
     nodes = [*Path("/dev").glob("nvidia-nvswitch[0-9]*"), *Path("/proc/driver/nvidia-nvswitch/devices").glob("*")]
-    marks = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
     return {
         "module_version": module and module[1],
         "nouveau": os.path.isdir("/sys/module/nouveau"),
         "cards_on_bus": _on_bus("0x0300", "0x0302"),
         "fabric_manager": _fabric_manager() if nodes or _on_bus("0x0680") else None,
-        "in_container": not systemd.booted() and any(map(os.path.exists, marks)),
+        "in_container": in_container(),
     }

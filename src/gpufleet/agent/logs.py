@@ -18,18 +18,9 @@ BYTES = 1 << 20
 
 
 def of_services(layout: Layout, names: list[str]) -> dict[str, str]:
-    """Each one's log since its last start. In a crash loop, that of its last whole run."""
-    seen, found = services.observe(layout), {}
-    for name, text in services.logs(layout, names, LINES).items():
-        runs = re.split(f"(?m)^(?=.*{START_LINE})", text)
-        cut_short = (
-            len(runs) > 2
-            and seen[name]["exits"]
-            and seen[name]["state"] == "running"
-            and (seen[name]["uptime"] or 0) < 120
-        )
-        found[name] = runs[-2 if cut_short else -1][-BYTES:]
-    return found
+    """Each one's last two runs, since in a crash loop the last may only have begun."""
+    texts = services.logs(layout, names, LINES)
+    return {name: "".join(re.split(f"(?m)^(?=.*{START_LINE})", text)[-2:])[-BYTES:] for name, text in texts.items()}
 
 
 def of_unready(layout: Layout, wanted: list[Json]) -> dict[str, str]:
@@ -65,7 +56,7 @@ def of_host(layout: Layout, names: list[str], pids: dict[str, int]) -> Json:
         else:
             found[name] = text
     try:
-        found["the kernel"] = kernel.log()[-8 * BYTES :]
+        found["the kernel"] = kernel.since_driver_load(kernel.log())[-8 * BYTES :]
     except Failure as failure:
         unread["the kernel"] = failure.message
     return {"logs": found, "unread": unread}

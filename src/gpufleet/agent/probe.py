@@ -117,6 +117,7 @@ def snapshot(
     parts: dict[str, Callable[[], Any]] = {
         "driver": lambda: gpus.read(timeout),
         "nvidia": kernel.nvidia,
+        "xids": lambda: kernel.xids_in(kernel.log()),
         "resources": kernel.resources,
         "listeners": processes.listeners,
         "interfaces": interfaces.by_address,
@@ -144,7 +145,6 @@ def snapshot(
         parts["environment"] = lambda: _environment(settings["python"], settings.get("cuda_home"), deep)
     if validating:
         parts["build_locks"] = lambda: build_locks.find(layout)
-        parts["xids"] = lambda: kernel.xids_in(kernel.log())
     found, errors = at_once(parts, timeout)
     entry = account(user)
     return {

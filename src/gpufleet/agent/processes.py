@@ -8,6 +8,7 @@ import pwd
 import re
 import socket
 import struct
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,6 +45,15 @@ def uptime_of(pid: int) -> float | None:
     fields = _stat(pid)
     now = float(Path("/proc/uptime").read_text().split()[0])
     return max(0, now - int(fields[19]) / os.sysconf("SC_CLK_TCK")) if fields else None
+
+
+def is_busy(pid: int) -> bool:
+    """Whether it uses a fifth of a core over the next second."""
+    before = _stat(pid)
+    time.sleep(1)
+    after = _stat(pid)
+    ticks = sum(int(after[field]) - int(before[field]) for field in (11, 12)) if before and after else 0
+    return ticks > os.sysconf("SC_CLK_TCK") / 5
 
 
 def lineage(pid: int) -> list[int]:

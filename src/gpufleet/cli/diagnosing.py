@@ -79,4 +79,4 @@ def diagnose(file: list[str], host: str | None, inventory: str, format: str) -> 
     else:
         for line in _lines(diagnoses):
             print(printable(line))
-    return int(bool(causes or failures))
+    return int(bool(causes or failures or not diagnoses))

@@ -7,7 +7,7 @@ from gpufleet.cli.context import Context, report
 from gpufleet.errors import UsageError
 from gpufleet.fleet.host import SET_ADDRESS
 from gpufleet.plan.model import HostPlan
-from gpufleet.plan.occupancy import is_idle
+from gpufleet.plan.occupancy import Occupancy, is_idle
 from gpufleet.report.terminal import show
 from gpufleet.services.base import LOOPBACK
 
@@ -19,15 +19,34 @@ def _lines(members: list[HostPlan]) -> list[str]:
         address = host.address or LOOPBACK
         cards = host.snapshot.driver.cards if host.on_gpus else []
         taken = {card.uuid for service in host.services for card in service.cards}
-        idle = [str(card.index) for card in cards if card.healthy and card.uuid not in taken and is_idle(card)]
+        idle = [
+            str(card.index)
+            for card in cards
+            if Occupancy(host).is_healthy(card) and card.uuid not in taken and is_idle(card)
+        ]
         lines.append(f"{address} slots={len(cards) or 1}")
         free.append((address, idle, len(idle) == len(cards)))
     if not all(whole for *_, whole in free):
         include = "@".join(f"{address}:{','.join(idle)}" for address, idle, _ in free if idle)
         lines.append(
-            f"# Some cards are in use. For the others: --include {include}" if include else "# No card is free."
+            f"# Some cards are in use or unhealthy. For the others: --include {include}"
+            if include
+            else "# No card is free."
         )
     return lines
+
+
+def _gpu_fault(host: HostPlan) -> str | None:
+    assert host.snapshot
+    driver, specs = host.snapshot.driver, host.host.services.values()
+    needs_gpus = not specs or any(spec.gpu_request().count for spec in specs)
+    wanted = (
+        host.stack.build.accelerator == "cuda" if host.stack else host.host.settings.device == "cuda" and needs_gpus
+    )
+    if wanted and not host.on_gpus:
+        return f"it has no usable GPU: {driver.error or 'the driver lists no working card'}"
+    # CUDA would number the cards after it otherwise than nvidia-smi does.
+    return next((f"GPU {card.index}: {card.error}" for card in driver.cards if card.error and host.on_gpus), None)
 
 
 def hostfile(inventory: str, limit: str | None, output: str | None, timeout: int) -> int:
@@ -39,8 +58,9 @@ def hostfile(inventory: str, limit: str | None, output: str | None, timeout: int
     for host in members:
         if host.address is None and len(members) > 1:
             failures[host.host.name] = Failure("its address is unknown", SET_ADDRESS)
-        elif host.snapshot and not host.on_gpus and host.stack and host.stack.build.accelerator == "cuda":
-            failures[host.host.name] = Failure("it has no usable GPU", f"invoke plan --limit {host.host.name}")
+    for host in examined:
+        if fault := _gpu_fault(host):
+            failures[host.host.name] = Failure(fault, f"invoke validate --limit {host.host.name}")
     if not members and not failures:
         raise UsageError("all these hosts are in maintenance")
     if not failures:  # a job on fewer hosts than were asked for would not say so

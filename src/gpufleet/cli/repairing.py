@@ -24,16 +24,20 @@ STEP_SECONDS = 120
 
 def _listing(repairs: dict[str, HostRepairs], yes: bool) -> Iterator[Text]:
     for name, host in repairs.items():
-        if host.steps or host.left:
+        if host.steps or host.left or host.doubts:
             yield Text(name, style="bold")
         yield from (Text(f"  {'will' if yes else 'would'} {hanging(step, 4)}", style="cyan") for step in host.steps)
-        for finding in host.left:
+        for finding in [*host.left, *host.doubts]:
             why = f"\nnot repaired: {host.withheld}" if finding.repair and host.withheld else ""
             yield Text.assemble(
                 "  ", ("left", "red"), " ", hanging(f"{finding.check}: {finding.message}{why}\nfix: {finding.fix}", 4)
             )
     if not any(host.steps for host in repairs.values()):
-        yield Text("No fix is safe to apply." if any(host.left for host in repairs.values()) else "Nothing has failed.")
+        yield Text(
+            "No fix is safe to apply."
+            if any(host.left or host.doubts for host in repairs.values())
+            else "Nothing has failed."
+        )
     elif not yes:
         yield Text("Nothing was changed. Add --yes to apply this.")
 

@@ -12,6 +12,7 @@ CHUNK_BYTES = 1 << 19
 OVERLAP_BYTES = 2048
 SNIFF_BYTES = 4096
 GZIP_MAGIC = b"\x1f\x8b"
+OTHER_ARCHIVES = {b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bzip2", b"PK\x03\x04": "zip"}
 # zlib drops the output of a call that fails, so this is also the most input that damage can take with it.
 GZIP_STEP_BYTES = 1 << 14
 
@@ -26,6 +27,9 @@ def decoded_chunks(stream: BinaryIO) -> Iterator[bytes]:
     head, chunks = _peek(iter(lambda: stream.read(CHUNK_BYTES) or b"", b""))
     if head.startswith(GZIP_MAGIC):
         head, chunks = _peek(_gunzip(chunks))
+    for magic, name in OTHER_ARCHIVES.items():
+        if head.startswith(magic):
+            raise ValueError(f"it is packed with {name}; unpack it, or pipe it in")
     encoding = _wide_encoding(head)
     if encoding is None:
         yield next(chunks).removeprefix(codecs.BOM_UTF8)

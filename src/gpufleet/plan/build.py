@@ -45,7 +45,7 @@ def make_plan(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> Plan:
         if host_plan.snapshot and host_plan.host.deployed:
             _complete(fleet, host_plan, host_plan.snapshot)
         elif host_plan.snapshot and host_plan.on_gpus:
-            host_plan.problems = place(Occupancy(host_plan.snapshot, host_plan.services))
+            host_plan.problems = place(Occupancy(host_plan))
     return plan
 
 
@@ -120,7 +120,7 @@ def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[Problem]:
             plan.notes.append(Problem("gpu.memory", f"whether {service.name} fits is unknown: {fit.need.unknown}", ""))
         else:
             plan.notes.append(Problem("gpu.memory", str(fit), ""))
-        busy = [card for card in service.cards if not (card.healthy and occupancy.is_free(card))]
+        busy = [card for card in service.cards if not (occupancy.is_healthy(card) and occupancy.is_free(card))]
         if busy and not fit.fails and not service.spec.gpu_request().shared:
             message = f"{service.name} gets {numbered(busy)}, which others use or which has errors{occupancy.table()}"
             plan.notes.append(Problem("gpu.ids", message, "Free it, or change gpus."))
@@ -131,7 +131,7 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     plan.notes += filter(None, [without_nvcc(plan.stack)])
     for service in plan.services:
         service.stack, service.lock = snapshot.layout.stacks / plan.stack.id, plan.stack.lock
-    occupancy = Occupancy(snapshot, plan.services)
+    occupancy = Occupancy(plan)
     if plan.on_gpus and not problems:
         problems += place(occupancy)
     if not problems:

@@ -1,7 +1,8 @@
 """Who holds each card."""
 
+from gpufleet.plan.health import faults_of
+from gpufleet.plan.model import HostPlan
 from gpufleet.probe.hardware import Card, GpuProcess
-from gpufleet.probe.snapshot import Snapshot
 from gpufleet.services.base import Placed
 
 # An idle card shows a few hundred MiB for the driver, or a little more for a desktop.
@@ -18,11 +19,19 @@ def is_idle(card: Card) -> bool:
 
 
 class Occupancy:
-    def __init__(self, snapshot: Snapshot, services: list[Placed]) -> None:
-        self.snapshot = snapshot
-        self.services = services
+    def __init__(self, plan: HostPlan) -> None:
+        assert plan.snapshot
+        self.snapshot = snapshot = plan.snapshot
+        self.services = services = plan.services
+        self._thresholds = plan.host.settings.thresholds
         self._roots = {seen.pid: name for name, seen in snapshot.services.items() if seen.pid}
         self._roots |= {one.listener.pid: one.name for one in services if one.listener and one.listener.pid}
+
+    def faults(self, card: Card) -> list[str]:
+        return list(faults_of(card, self.snapshot, self._thresholds))
+
+    def is_healthy(self, card: Card) -> bool:
+        return card.usable and not self.faults(card)
 
     def owner(self, process: GpuProcess) -> str | None:
         """The service that started it."""
@@ -64,7 +73,7 @@ class Occupancy:
         if card.error:
             return card.error
         facts = [card.name, f"{card.used_mib} of {card.total_mib} MiB used"]
-        facts += ["in MIG mode"] * card.mig + [f"{card.ecc_errors} uncorrected ECC errors"] * bool(card.ecc_errors)
+        facts += ["in MIG mode"] * card.mig + self.faults(card)
         holders = [
             f"{self.owner(one)} (pid {one.pid})" if self.owner(one) else str(one) for one in card.processes or []
         ]

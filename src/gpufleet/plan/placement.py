@@ -52,7 +52,7 @@ def _pick(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, str]]:
     free = [
         card
         for card in occupancy.snapshot.driver.cards
-        if card.healthy
+        if occupancy.is_healthy(card)
         and card not in service.cards
         and not _rivals(service, card, occupancy)
         and (request.shared or occupancy.is_free(card))
@@ -60,7 +60,7 @@ def _pick(service: Placed, occupancy: Occupancy) -> Iterator[tuple[str, str]]:
 
     def load(card: Card) -> tuple[int, ...]:
         sharers = sum(card in other.cards for other in occupancy.services)
-        return not occupancy.is_free(card), sharers, occupancy.others_mib(card) // 1024, card.index
+        return bool(card.unread), not occupancy.is_free(card), sharers, occupancy.others_mib(card) // 1024, card.index
 
     def drawbacks(cards: list[Card]) -> tuple[bool, ...]:
         unsuited = any(map(service.spec.unsuited, cards))

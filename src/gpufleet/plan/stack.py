@@ -53,8 +53,8 @@ def no_gpu(snapshot: Snapshot, needed: str) -> Problem:
     fix = f"{'Turn nouveau off. ' * snapshot.nvidia.nouveau}Install NVIDIA driver {needed} or newer, {OR_CPU}"
     if driver.fault == "no module":
         fix = f"Run `modprobe nvidia`, and see the kernel log for why it fails. Or: {fix}"
-    if driver.cards:
-        return Problem("gpu.health", f"{message}: {driver.cards[0].error}", RESET)
+    if driver.cards or driver.fault == "lost":
+        return Problem("gpu.health", message + "".join(f": {card.error}" for card in driver.cards[:1]), RESET)
     return Problem("driver.module" if driver.error else "gpu.count", message, fix)
 
 

@@ -62,17 +62,13 @@ class Card(BaseModel):
         return not self.error and not self.mig
 
     @property
-    def healthy(self) -> bool:
-        return self.usable and not self.ecc_errors and not (self.remap and (self.remap.pending or self.remap.failed))
-
-    @property
     def label(self) -> str:
         return f"GPU {self.index}, {self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
 
 class Driver(BaseModel):
     error: str | None = None
-    fault: Literal["no library", "no module", "mismatch", "denied", "silent"] | None = None
+    fault: Literal["no library", "no module", "mismatch", "lost", "denied", "silent"] | None = None
     version: str = "0"
     cards: list[Card] = []
 

@@ -54,13 +54,14 @@ def _links(validation: Validation, hosts: set[str]) -> Iterator[Link]:
 
 def _cards(host: HostPlan) -> Iterator[dict[str, Any]]:
     if host.snapshot:
-        occupancy = Occupancy(host.snapshot, host.services)
+        occupancy = Occupancy(host)
         for card in host.snapshot.driver.cards:
             ours = dict.fromkeys(filter(None, map(occupancy.owner, card.processes or [])))
             planned = [f"{one.name} (planned)" for one in host.services if card in one.cards and one.name not in ours]
             others = min(card.used_mib, occupancy.others_mib(card))
             yield {
                 "card": card,
+                "faults": occupancy.faults(card),
                 "holders": [*ours, *planned, *map(str, occupancy.strangers(card))],
                 "ours": round(100 * (card.used_mib - others) / (card.total_mib or 1)),
                 "others": round(100 * others / (card.total_mib or 1)),

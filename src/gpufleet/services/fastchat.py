@@ -218,7 +218,7 @@ class Worker(Member, LanguageService):
         if placed.listener:
             for host in {placed.host, *(caller.host for caller in placed.callers)}:
                 found[f"from {host}"] = Trial(host, "fastchat.worker", {"url": placed.url}, CALL_SECONDS)
-            arguments = {"url": placed.url, "prompt": self.sample.prompt}
+            arguments = {"url": placed.url, "prompt": self.sample.prompt, "pid": placed.listener.pid}
             found["generate"] = Trial(
                 placed.host, "fastchat.generate", arguments, self.sample.timeout, ("fastchat.generate",)
             )

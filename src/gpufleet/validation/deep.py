@@ -7,6 +7,7 @@ from typing import Any
 
 from gpufleet.agent.trials.collective import EXIT_SECONDS
 from gpufleet.plan.model import HostPlan, Plan
+from gpufleet.plan.occupancy import Occupancy
 from gpufleet.probe.hardware import Card
 from gpufleet.services.base import Trial
 from gpufleet.services.memory import TRIAL_MIB
@@ -25,7 +26,9 @@ def has_room(card: Card) -> bool:
 
 def _emptiest(host: HostPlan) -> Card | None:
     cards = filter(has_room, host.snapshot.driver.cards if host.snapshot and host.on_gpus else [])
-    return min(cards, key=lambda card: (not card.healthy, card.used_mib - card.total_mib), default=None)
+    return min(
+        cards, key=lambda card: (not Occupancy(host).is_healthy(card), card.used_mib - card.total_mib), default=None
+    )
 
 
 def _runtime(host: HostPlan) -> dict[str, Any] | None:

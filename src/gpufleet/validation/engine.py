@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from gpufleet.agent.common import Failure
+from gpufleet.diagnosis.quoting import mask
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan
 from gpufleet.services.base import Placed, Trial
@@ -88,7 +89,20 @@ class Validation:
     ) -> list[Finding]:
         if check_id in self.fleet.hosts[name].settings.ignore_checks:
             findings = [IGNORED]
-        return [replace(one, host=name, check=check_id, service=service.name if service else "") for one in findings]
+        whose, command = service.name if service else "", self.checks[check_id].command
+
+        def safe(finding: Finding) -> str:
+            """Faults quote other programs' errors, and a site's check may quote its command."""
+            return (
+                mask(str(finding.message))
+                if command or finding.status not in ("pass", "skip")
+                else str(finding.message)
+            )
+
+        return [
+            replace(one, message=safe(one), fix=str(one.fix or ""), host=name, check=check_id, service=whose)
+            for one in findings
+        ]
 
     def _refusals(self, name: str, only: str | None = None) -> list[Finding]:
         found = []
@@ -133,7 +147,7 @@ class Validation:
         host = Host(self, plan, plan.snapshot)
         try:
             given: Any = function(host, *([service] if service else [_ran(host, check)] if check.command else []))
-            found = [given] if isinstance(given, Finding) else list(given or [])
+            found = [given] if isinstance(given, Finding) else [] if given is None else list(given)
             if not all(isinstance(finding, Finding) for finding in found):
                 raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
         except Untried as untried:

@@ -32,7 +32,7 @@ class Host:
 
     @cached_property
     def occupancy(self) -> Occupancy:
-        return Occupancy(self.snapshot, self.plan.services)
+        return Occupancy(self.plan)
 
     @property
     def differences(self) -> list[str] | None:
@@ -59,6 +59,15 @@ class Host:
         if isinstance(subject, str):
             return self._validation.fault(subject, None, check_ids)
         return self._validation.fault(subject.host, subject, check_ids)
+
+    def card_fault(self, service: Placed) -> Finding | None:
+        """The failure of one of the cards that a service of this host has, or had at its deploy."""
+        before = self.snapshot.remembered(service.name)
+        cards = {card.uuid: card for card in self.snapshot.driver.cards}
+        uuids = {*(before.gpus if before else []), *(card.uuid for card in service.cards)}
+        gone = uuids - cards.keys() or (not service.managed and service.spec.gpu_request().ids and self.plan.problems)
+        sick = gone or any(self.occupancy.faults(cards[uuid]) for uuid in uuids)
+        return self.fault(service, "gpu.count", "gpu.health") if sick else None
 
     def deploy_again(self) -> str:
         return f"invoke deploy --limit {self.name}"

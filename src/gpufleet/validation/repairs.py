@@ -17,6 +17,8 @@ class HostRepairs:
     restarts: list[str] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+    """The locks that may or may not be stale."""
     withheld: str | None = None
     """Why what a deploy would mend is left."""
 
@@ -86,6 +88,7 @@ def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> 
             found.withheld = reason
         else:
             found.deploying.add(repair.action)
+    found.doubts = [one for one in findings if one.status == "unknown" and one.check == "extensions.locks"]
 
     found.steps = [f"remove the stale lock {path}" for path in found.locks]
     if rebuilding := sorted(found.deploying - {"restore"}):

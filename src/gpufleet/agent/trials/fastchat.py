@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ..common import Failure, Json, run_script
+from ..processes import is_busy
 from .web import LIMIT, fetch, opened, parse, refusal
 
 CALL_SECONDS = 5
@@ -98,7 +99,7 @@ def _outcome(text: str, finish: str | None, broke: str | None) -> Json:
     return {"text": text, "error": f"{broke}, after {text!r}" if broke and text else broke}
 
 
-def generate(url: str, prompt: str, timeout: float) -> Json:
+def generate(url: str, prompt: str, timeout: float, pid: int | None = None) -> Json:
     body = {"prompt": prompt, "temperature": 0, "max_new_tokens": TOKENS, "echo": False}
     text, finish, deadline = "", None, time.monotonic() + timeout
     try:
@@ -108,7 +109,10 @@ def generate(url: str, prompt: str, timeout: float) -> Json:
             for event in map(_event, _frames(response, b"\0", deadline)):
                 text, finish = event["text"], event.get("finish_reason")
     except Failure as failure:
-        return _outcome(text, finish, failure.message)
+        return {
+            **_outcome(text, finish, failure.message),
+            "busy": bool(pid and time.monotonic() > deadline and is_busy(pid)),
+        }
     return _outcome(text, finish, None)
 
 
