@@ -77,7 +77,7 @@ def test_its_ops_are_built_for_the_cards_and_load(site, host):
 def test_the_deploy_fails_with_the_cause_and_not_at_its_deadline(site, host):
     assert "chat keeps exiting" in site.log
     assert re.search("Its first error: .*(NVIDIA driver|CUDA|GPU)", site.log)
-    assert "Setting CUDA_VISIBLE_DEVICES=3,4,5" in host.sh("journalctl -u gpufleet-chat")
+    assert "'deepspeed', '-i', 'localhost:3,4,5'" in host.sh("journalctl -u gpufleet-chat")
     assert host.sh("find /opt/gpufleet/var -name build.ninja") == ""
 
 
