@@ -1,5 +1,6 @@
 """Finds the lines that rules notice, and keeps a bounded number of them for each start of the program."""
 
+import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,12 @@ KEPT = 8
 # How far from a pattern's anchor a line is read, and how far back `after` can see.
 REACH_BYTES = 2000
 CONTEXT_BYTES = 16384
+# An error's line of at least this width may have been wrapped by rich or a terminal, over at most this many more lines.
+NARROWEST_TERMINAL = 60
+WRAPPED_LINES = 3
 _LOWER_AND_LF = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") for byte in range(256))
+_NEW_MESSAGE = re.compile(r"\[\d{4}-|Traceback |File \"|INFO|DEBUG|WARN|ERROR|[\w.]{1,80}(?:Error|Exception): ")
 _regex = cache(compile_regex)
 
 
@@ -48,6 +53,7 @@ def scan(blocks: Iterable[Block], catalogue: Catalogue) -> list[Sightings]:
         for begin, end in zip([len(context), *marks], [*marks, len(page.data)], strict=True):
             for rule, pattern in candidates:
                 page.collect(rule, pattern, begin, end, starts[-1])
+            page.collect_wrapped(begin, end, starts[-1])
             if end < len(page.data):
                 starts = [starts[-1], {}]
         offset, context = offset + len(data), page.data[-CONTEXT_BYTES:]
@@ -89,9 +95,39 @@ class _Page:
         known = sightings.get(rule, [])
         if len(found) == KEPT and (len(known) < KEPT or known[KEPT - 1].offset >= self.offset + begin):
             found += islice(self._sightings(rule, pattern, begin, end, backwards=False), KEPT)
-        known = sorted({*known, *found})
-        del known[KEPT:-KEPT]
-        sightings[rule] = known
+        _keep(rule, found, sightings)
+
+    def collect_wrapped(self, begin: int, end: int, sightings: Sightings) -> None:
+        """Tries the last few errors again, joined with the lines after them: between words, and within a word."""
+        for _ in range(KEPT):
+            if (at := self.lower.rfind(b"error: ", begin, end)) < 0:
+                return
+            left, right = self._line_around(at)
+            end = left
+            writer, parts = self._wrapped_parts(left, right)
+            for text in (" ".join(parts), "".join(parts)) if len(parts) > 1 else ():
+                for rule in self._matches_across(text, parts, left):
+                    # Only the first line is quoted: the second half of a wrapped secret could not be masked.
+                    seen = Sighting(self.offset + left, self._line_number(at), writer, parts[0], 0)
+                    _keep(rule, [seen], sightings)
+
+    def _wrapped_parts(self, left: int, right: int) -> tuple[str, list[str]]:
+        lines = self.data[left : right + REACH_BYTES].splitlines()[: WRAPPED_LINES + 1]
+        (writer, first), *rest = (split_prefix(line.decode(errors="replace")) for line in lines)
+        parts = [first]
+        for other, text in rest:
+            if len(parts[-1]) < NARROWEST_TERMINAL or other != writer or not text or _NEW_MESSAGE.match(text):
+                break
+            parts.append(text)
+        return writer, parts
+
+    def _matches_across(self, text: str, parts: Sequence[str], left: int) -> Iterator[Rule]:
+        lower = text.lower().encode()
+        for rule in self.catalogue.signatures:
+            for pattern in rule.patterns:
+                match = pattern.anchor in lower and pattern.regex.search(text)
+                if match and not any(map(pattern.regex.search, parts)) and self._counts(rule, match, left):
+                    yield rule
 
     def _sightings(self, rule: Rule, pattern: Pattern, begin: int, end: int, backwards: bool) -> Iterator[Sighting]:
         find = self.lower.rfind if backwards else self.lower.find
@@ -104,10 +140,15 @@ class _Page:
                 begin = min(right, at + REACH_BYTES // 2)
             writer, text = split_prefix(self.data[left:right].decode(errors="replace"))
             match = pattern.regex.search(text)
-            if not match or _any_in(rule.unless, [text]) or self._only_mentioned(text[: match.start()], left):
-                continue
-            if self._context_fits(rule, left):
+            if match and self._counts(rule, match, left):
                 yield Sighting(self.offset + left, self._line_number(at), writer, text, match.start())
+
+    def _counts(self, rule: Rule, match: re.Match[str], left: int) -> bool:
+        return (
+            not _any_in(rule.unless, [match.string])
+            and not self._only_mentioned(match.string[: match.start()], left)
+            and self._context_fits(rule, left)
+        )
 
     def _line_around(self, at: int) -> tuple[int, int]:
         floor, ceiling = max(0, at - REACH_BYTES), at + REACH_BYTES
@@ -134,6 +175,12 @@ class _Page:
         self.counted_line += self.data.count(b"\n", self.counted_to, at) - self.data.count(b"\n", at, self.counted_to)
         self.counted_to = at
         return self.counted_line
+
+
+def _keep(rule: Rule, found: Sequence[Sighting], sightings: Sightings) -> None:
+    known = sorted({*sightings.get(rule, []), *found})
+    del known[KEPT:-KEPT]
+    sightings[rule] = known
 
 
 def _any_in(sources: Sequence[str], lines: Sequence[str]) -> bool:
