@@ -60,3 +60,14 @@ def test_a_long_line_is_cut_around_the_error():
 
 def test_control_characters_do_not_reach_the_terminal():
     assert quoted(f"{OUT_OF_MEMORY} \x1b]0;title\x07 \x9b2J \u202e").isprintable()
+
+
+def test_a_wrapped_error_is_quoted_without_the_rest_of_a_secret():
+    lines = [
+        f"RuntimeError: the call that was made with hf_{'a' * 20}",
+        f"{'b' * 14} for the third time since the start ended in CUDA out of",
+        "memory",
+    ]
+    (cause,) = diagnose_text("\n".join(lines)).causes
+    assert cause.line == 1
+    assert cause.quote == "RuntimeError: the call that was made with hf_***"
