@@ -219,7 +219,7 @@ def test_a_lock_in_a_users_cache_is_judged_by_who_holds_it(fleet):
             fleet.the_failure("one", "extensions.locks")
             fleet.workspace.write({"one": fleet.one.ssh_data("ops") | {"managed": False}})
             assert fleet.outcomes(*only)["one", only[-1]].startswith(f"unknown: nothing that ops can see holds {lock}")
-            assert "Nothing has failed" in fleet.invoke("repair", "--yes").stdout
+            assert "No fix is safe to apply" in fleet.invoke("repair", "--yes").stdout
             fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False, "device": "cpu"}})
             fleet.invoke("repair", "--yes")
             fleet.one.sh(f"test ! -e {lock}")

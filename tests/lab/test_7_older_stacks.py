@@ -81,7 +81,7 @@ def test_cards_that_do_not_compute_are_the_one_cause(site):
 
 
 def test_cu128_serves(site):
-    site.write(a=SERVING)
+    site.write(a=SERVING | {"stack": "cu128"})
     site.deploy("serve", "cu128")
     site.assert_serves("a", "cu128")
     site.a.sh("systemctl stop 'gpufleet-*'")
@@ -169,6 +169,6 @@ def test_an_unmanaged_environment_with_an_nvcc_of_another_major_fails(site, cuda
 
 
 def test_cu117_serves(site):
-    site.write(b=SERVING)
+    site.write(b=SERVING | {"stack": "cu117"})
     site.deploy("serve", "cu117")
     site.assert_serves("b", "cu117")
