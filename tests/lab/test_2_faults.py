@@ -63,6 +63,7 @@ def test_a_worker_killed_in_a_clients_stream(fleet):
         fleet.restart("w1")
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_the_validations_own_stream(fleet):
     watch = f"grep -qm1 worker_generate_stream <(timeout 100 journalctl -u gpufleet-w1 -n 0 -f) && {KILL_W1}"
     # A long prompt keeps the worker busy from the stream's start until the signal arrives.
@@ -77,6 +78,7 @@ def test_a_worker_killed_in_the_validations_own_stream(fleet):
     assert "does not finish a stream" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_model_that_answers_with_rubbish(fleet):
     good = f"/opt/gpufleet/models/HuggingFaceTB--{MODEL}/{SMOLLM['revision']}/{MODEL}"
     bad = f"/srv/{MODEL}"
@@ -164,6 +166,7 @@ def test_torchserve_healthy_with_no_working_model(fleet):
         fleet.restart("echo")
 
 
+@pytest.mark.slow
 def test_an_expired_torchserve_token_is_renewed(fleet):
     with fleet.edited() as inventory:
         inventory["two"]["torchserve"][1]["properties"] = {"token_expiration_min": 0.1}
@@ -176,6 +179,7 @@ def test_an_expired_torchserve_token_is_renewed(fleet):
     assert any(finding["message"] == "echo: echo answers its sample" for finding in findings)
 
 
+@pytest.mark.slow
 def test_a_cut_archive_is_named_and_a_deploy_restores_it(fleet):
     fleet.two.sh("truncate -s 100 /opt/gpufleet/archives/echo-*.mar && systemctl restart gpufleet-echo")
     assert "cut short" in fleet.the_failure("two", "model.files")["message"]
@@ -215,18 +219,19 @@ def test_a_lock_in_a_users_cache_is_judged_by_who_holds_it(fleet):
         fleet.one.sh(f"kill {holder}")
         assert lock in fleet.the_failure("one", "extensions.locks", *only)["message"]
         with fleet.edited(deploy_afterwards=False):
-            fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False}})
+            fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False, "device": "cpu"}})
             fleet.the_failure("one", "extensions.locks")
-            fleet.workspace.write({"one": fleet.one.ssh_data("ops") | {"managed": False}})
+            fleet.workspace.write({"one": fleet.one.ssh_data("ops") | {"managed": False, "device": "cpu"}})
             assert fleet.outcomes(*only)["one", only[-1]].startswith(f"unknown: nothing that ops can see holds {lock}")
             assert "No fix is safe to apply" in fleet.invoke("repair", "--yes").stdout
             fleet.workspace.write({"one": fleet.one.ssh_data() | {"managed": False, "device": "cpu"}})
             fleet.invoke("repair", "--yes")
             fleet.one.sh(f"test ! -e {lock}")
     finally:
-        fleet.one.sh(f"rm -f {lock}")
+        fleet.one.sh("rm -r /home/ops/.cache")
 
 
+@pytest.mark.slow
 def test_a_wedged_worker_is_restarted_by_repair(fleet):
     before = fleet.pids()
     # It keeps its port and takes calls, and answers none.
@@ -250,7 +255,7 @@ def test_a_failure_is_followed_by_what_the_log_shows(fleet):
         report = fleet.workspace.json("diagnose", "--host", "two", status=1)
         assert [(cause["source"], cause["check"]) for cause in report["causes"]] == [("echo on two", "gpu.ids")]
         assert list(report["unread"]) == ["the kernel on two"]
-        fleet.workspace.write(inventory | {"two": inventory["two"] | {"managed": False}})
+        fleet.workspace.write(inventory | {"two": inventory["two"] | {"managed": False, "device": "cpu"}})
         assert "echo on two, line" in fleet.invoke("diagnose", "--host", "two", status=1).stdout
 
 

@@ -153,13 +153,13 @@ def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
         inventory | {"one": inventory["one"] | {"torchserve": [*inventory["one"]["torchserve"], late]}}
     )
     text = fleet.invoke("plan", "--limit", "one", status=1).stdout
-    assert "GPU 0: NVIDIA A100-SXM4-40GB, 39731 of 40960 MiB used, held by python3 (pid 4100" in text
+    assert "GPU 0: NVIDIA A100-SXM4-40GB, 39731 of 40960 MiB used, held by python3 (pid 4100000)" in text
     assert all(f"(pid {seat['pid']})" in text for seat in seats)
 
 
 @pytest.mark.slow
 def test_a_model_that_only_the_host_can_size_is_refused_before_a_service_is_touched(fleet, inventory, seats):
-    files = {"config.json": b'{"model_type": "llama"}', "model.safetensors": header(a=("F16", 70 * 10**9, 0))}
+    files = {"config.json": b'{"model_type": "llama"}', "model.safetensors": header(a=("F16", 70 * 10**9, 2)) + b"00"}
     listing = {"id": "org/large", "sha": "0" * 40, "siblings": [{"rfilename": name} for name in files]}
     for name, content in files.items():
         fleet.one.sh(f"mkdir -p /srv/hub/org/large/resolve/{'0' * 40}")
@@ -173,6 +173,7 @@ def test_a_model_that_only_the_host_can_size_is_refused_before_a_service_is_touc
     fleet.workspace.write(inventory | {"one": host | {"fastchat_workers": [worker]}})
     before = fleet.pids()
     log = fleet.pyinfra("serve", "-y", "--limit", "one", status=1).text
+    fleet.one.sh("systemctl stop hub")
     assert "org/large is in place" in log
     assert "large needs about 131.4 GiB on GPU 7" in log
     assert not fleet.restarted_since(before)
