@@ -85,7 +85,7 @@ def test_cu128_serves(site):
     site.deploy("serve", "cu128")
     site.assert_serves("a", "cu128")
     site.a.sh("systemctl stop 'gpufleet-*'")
-    site.a.sh(f"cd /opt/gpufleet/stacks; ls | grep -v $(basename $(realpath {STACK})) | xargs rm -r")
+    site.a.sh(f"cd /opt/gpufleet/stacks; ls | grep -v $(basename $(realpath {STACK})) | xargs -r rm -r")
 
 
 def test_a_killed_build_hangs_the_next_load_and_validate_names_its_lock(site):
