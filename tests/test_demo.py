@@ -96,6 +96,7 @@ def test_text_stays_text_under_supervisord(demo):
     assert processes.environment_of(controller)["NOTE"] == AWKWARD
 
 
+@pytest.mark.slow
 def test_a_killed_torchserve_comes_back_and_leaves_no_orphan(demo):
     before = demo.processes("ModelServer") + demo.processes("model_service_worker")
     os.kill(before[0], signal.SIGKILL)
@@ -115,6 +116,7 @@ def test_logs_are_rotated(demo):
     assert "24999 ..." in demo.sh("./run logs --service fastchat-controller").stdout
 
 
+@pytest.mark.slow
 def test_down_stops_it_all_and_a_deploy_brings_it_back(demo):
     demo.sh("./run down")
     assert (demo.processes(), demo.states()) == ([], {"stopped"})

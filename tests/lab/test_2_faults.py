@@ -47,6 +47,7 @@ def test_a_workers_port_blocked_from_the_controller(fleet):
     assert "ctl cannot reach w2" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_a_clients_stream(fleet):
     stream = iter(fleet.chat("w1", "Write a very long story about a dragon.", max_tokens=1000))
     assert any(next(stream).choices[0].delta.content for _ in range(3))
@@ -96,6 +97,7 @@ open("{bad}/model.safetensors", "wb").write(data[:start] + b"\\xff" * (len(data)
         assert "rubbish" in fleet.the_failure("one", "fastchat.generate")["message"]
 
 
+@pytest.mark.slow
 def test_a_stranger_registered_as_a_worker(fleet):
     stranger = f"http://{fleet.two.address}:21099"
     status = {"model_names": [MODEL], "speed": 1, "queue_length": 0}
@@ -120,6 +122,7 @@ def drop_in(fleet, host, service, text):
         fleet.restart(service)
 
 
+@pytest.mark.slow
 def test_a_proxy_in_a_services_environment(fleet):
     with drop_in(fleet, fleet.one, "w1", "Environment=http_proxy=http://ada:hunter2@127.0.0.1:9 no_proxy=localhost"):
         finding = fleet.the_failure("one", "host.proxy")

@@ -21,6 +21,7 @@ def test_a_second_deploy_changes_and_restarts_nothing(fleet):
     assert (fleet.pids(), [host.sh(STAMPS) for host in fleet.hosts.values()]) == (pids, stamps)
 
 
+@pytest.mark.slow
 def test_a_changed_setting_restarts_only_its_own_service_and_text_stays_text(fleet):
     before = fleet.pids()
     with fleet.edited() as inventory:
@@ -49,6 +50,7 @@ def test_a_new_api_key_restarts_only_the_api(fleet):
         assert list(fleet.chat(key="another-key", max_tokens=2))
 
 
+@pytest.mark.slow
 def test_services_taken_out_are_stopped_and_the_rest_stay_as_they_are(fleet):
     before = fleet.pids()
     with fleet.edited() as inventory:
@@ -61,6 +63,7 @@ def test_services_taken_out_are_stopped_and_the_rest_stay_as_they_are(fleet):
         assert fleet.two.sh("ss -Hltn sport 21002 or sport 8080") == ""
 
 
+@pytest.mark.slow
 def test_a_service_that_cannot_start_fails_the_deploy_with_its_log(fleet):
     with fleet.edited() as inventory:
         inventory["ctl"]["fastchat_api"]["args"] = ["--no-such-flag"]
@@ -88,6 +91,7 @@ def test_an_unknown_template_is_found_before_the_worker_is_stopped(fleet):
     assert fleet.restarted_since(before) == set()
 
 
+@pytest.mark.slow
 def test_a_taken_port_stops_the_deploy_before_any_change(fleet):
     before = fleet.pids()
     fleet.one.sh("systemd-run --unit squatter python3 -m http.server 21050")
@@ -135,6 +139,7 @@ def test_root_can_use_supervisord_and_go_back(fleet):
     assert fleet.one.sh("pgrep supervisord", status=1) == ""
 
 
+@pytest.mark.slow
 def test_services_return_after_a_reboot(fleet):
     for host in (fleet.ctl, fleet.two):
         host.reboot()
