@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import Run, Table, in_turn, require, timed
-from gpufleet.probe.reply import parse_snapshot
 from gpufleet.report.findings import findings_text
-from tests.paper import PaperFleet, driver, sized
+from gpufleet.transport.reply import parse_snapshot
+from tests.fakes import FakeFleet, driver, sized
 from tests.support import BIN
 
 LOG = "Loading the model\nRuntimeError: CUDA error: invalid device ordinal\n"
@@ -32,7 +32,7 @@ def start(runs: int) -> Table:
 def _recorded(workers: int) -> tuple[Any, dict[str, str]]:
     worker = {"fastchat_workers": [{"name": "w", "model": "org/model"}], "peer_firewall": True}
     hosts = {"ctl": {"fastchat_controller": {}, "fastchat_api": {}, "peer_firewall": True}}
-    fleet = PaperFleet(
+    fleet = FakeFleet(
         hosts | {f"gpu{number}": worker for number in range(workers)}, driver=driver([0] * 8), models=sized()
     )
     return fleet, {name: snapshot.model_dump_json() for name, snapshot in fleet.snapshots.items()}

@@ -9,7 +9,7 @@ from operator import sub
 from benchmarks.delay import delayed
 from benchmarks.measuring import Run, Table, in_turn, require
 from benchmarks.site import Site
-from gpufleet.probe.survey import PROBE_SECONDS
+from gpufleet.transport.snapshots import PROBE_SECONDS
 from tests.lab.small import DEPLOY, write_small_stack
 
 SMALL, USUAL, LARGE = 20, 50, 200

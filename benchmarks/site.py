@@ -33,7 +33,7 @@ class Site:
     def peers(self) -> Peers:
         return Peers(self.folder / "peers", self.ssh_config)
 
-    def plug_in_cards(self) -> None:
+    def plug_in_gpus(self) -> None:
         build_driver(self.folder)
         for host in self.hosts:
             shutil.copy(self.folder / "libnvidia-ml.so.1", host.opt)
@@ -89,7 +89,7 @@ def site(count: int) -> Iterator[Site]:
         lab(count, "sshd") as hosts,
     ):
         made = Site(hosts, Path(folder))
-        made.plug_in_cards()
+        made.plug_in_gpus()
         made.choose(count)
         made.install()
         yield made

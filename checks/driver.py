@@ -4,26 +4,26 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from gpufleet.errors import Problem
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.health import MEND_FABRIC, ask_provider, bar_to_cuda, within_reach
 from gpufleet.plan.no_gpu import no_gpu
-from gpufleet.snapshot.hardware import Card, numbered
+from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
-from gpufleet.validation.cards import examined_cards, rest_of_cards
+from gpufleet.validation.gpus import examined_gpus, rest_of_gpus
 from gpufleet.validation.registry import PLAN
 
 
-def _why_no_gpu(host: Host) -> Problem | None:
+def _why_no_gpu(host: Host) -> PlanProblem | None:
     """None where it has a driver that starts, or needs none."""
     snapshot, stack, torch = host.snapshot, host.plan.stack, host.snapshot.runtime.torch
-    has_traces = snapshot.nvidia.cards_on_bus or snapshot.nvidia.module_version or snapshot.driver.fault != "no library"
+    has_traces = snapshot.nvidia.gpus_on_bus or snapshot.nvidia.module_version or snapshot.driver.fault != "no library"
     if not snapshot.driver.error or not (host.plan.must_have_gpus or (host.settings.device == "auto" and has_traces)):
         return None
     return no_gpu(snapshot, stack.lock.least_driver if stack else cuda.least_driver((torch and torch.cuda) or "13.0"))
 
 
-def _report(host: Host, problem: Problem) -> Finding:
+def _report(host: Host, problem: PlanProblem) -> Finding:
     kind = unknown if problem.unmeasured else warn if host.settings.device == "auto" else fail
     return kind(problem.message, problem.fix)
 
@@ -98,43 +98,43 @@ def _manager_fault(host: Host) -> Finding | None:
     )
 
 
-def _seen_from_a_container(cards: list[Card]) -> Finding:
-    """Before Hopper a card does not tell its registration, but only Fabric Manager brings its links to a switch up."""
-    if not any(card.nvlinks for card in cards) or any(card.mig for card in cards):
+def _seen_from_a_container(gpus: list[Gpu]) -> Finding:
+    """Before Hopper a GPU does not tell its registration, but only Fabric Manager brings its links to a switch up."""
+    if not any(gpu.nvlinks for gpu in gpus) or any(gpu.mig for gpu in gpus):
         return skip("Fabric Manager cannot be seen from a container")
-    if all(any(card.nvlinks) for card in cards):
+    if all(any(gpu.nvlinks) for gpu in gpus):
         return ok("the links to the NVSwitches are up, which takes Fabric Manager")
     return fail("the links to the NVSwitches are down, as they are without Fabric Manager", ask_provider(MEND_FABRIC))
 
 
 @check("driver.fabric-manager", needs=["driver.libraries"], reads=["driver", "nvidia"])
 def fabric_manager_runs(host: Host) -> Iterator[Finding]:
-    """Each card of an NVLink fabric is registered with it, and Fabric Manager runs where the NVSwitches are.
+    """Each GPU of an NVLink fabric is registered with it, and Fabric Manager runs where the NVSwitches are.
 
     It must have the driver's exact version. Without it, CUDA fails with "system not yet initialized".
     """
-    snapshot, cards = host.snapshot, [card for card in examined_cards(host) if not card.error]
-    manager, members = snapshot.nvidia.fabric_manager, [card for card in cards if card.fabric]
-    bars = [(card, bar) for card in members if (bar := bar_to_cuda(card, snapshot)) and bar.check != "gpu.health"]
+    snapshot, gpus = host.snapshot, [gpu for gpu in examined_gpus(host) if not gpu.error]
+    manager, members = snapshot.nvidia.fabric_manager, [gpu for gpu in gpus if gpu.fabric]
+    bars = [(gpu, bar) for gpu in members if (bar := bar_to_cuda(gpu, snapshot)) and bar.check != "gpu.health"]
     if not host.plan.on_gpus:
         yield skip("it uses no GPU")
     elif fault := _manager_fault(host):
         yield fault
     elif bars:
-        yield fail(f"CUDA cannot start on {numbered([card for card, _ in bars])}: {bars[0][1].message}", bars[0][1].fix)
-    elif any("fabric" in card.unread for card in cards):
-        yield from (one for one in rest_of_cards(host, ["fabric"], [], "") if one.status == "unknown")
+        yield fail(f"CUDA cannot start on {numbered([gpu for gpu, _ in bars])}: {bars[0][1].message}", bars[0][1].fix)
+    elif any("fabric" in gpu.unread for gpu in gpus):
+        yield from (one for one in rest_of_gpus(host, ["fabric"], [], "") if one.status == "unknown")
     elif manager and manager.running and manager.version:
         yield ok(f"Fabric Manager {manager.version} runs" + f", and has registered {numbered(members)}" * bool(members))
     elif members:
         yield ok(f"{numbered(members)}: registered with the NVLink fabric")
     elif manager is None:
-        yield skip("it has no NVSwitch of its own, and no card needs a fabric")
+        yield skip("it has no NVSwitch of its own, and no GPU needs a fabric")
     else:
         yield (
             unknown("Fabric Manager runs, but does not tell its version")
             if manager.running
-            else _seen_from_a_container(cards)
+            else _seen_from_a_container(gpus)
         )
 
 
@@ -144,9 +144,9 @@ def persistence_is_on(host: Host) -> Iterator[Finding]:
 
     Off is a warning: the driver then unloads between jobs, which makes every start and every probe seconds slower.
     """
-    cards = examined_cards(host)
-    if off := [card for card in cards if card.persistent is False]:
+    gpus = examined_gpus(host)
+    if off := [gpu for gpu in gpus if gpu.persistent is False]:
         waive = 'Only the machine\'s provider can turn it on. To accept it, add "driver.persistence" to ignore_checks.'
         fix = within_reach(host.snapshot, "systemctl enable --now nvidia-persistenced; nvidia-smi -pm 1", waive)
         yield warn(f"persistence is off on {numbered(off)}", fix)
-    yield from rest_of_cards(host, ["persistent"], faulty=off, well="persistence is on")
+    yield from rest_of_gpus(host, ["persistent"], faulty=off, well="persistence is on")

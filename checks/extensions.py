@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from gpufleet.agent.build_locks import LOCAL_FILESYSTEMS
-from gpufleet.snapshot.host import Extensions
+from gpufleet.agent.probe.build_locks import LOCAL_FILESYSTEMS
+from gpufleet.snapshot.stacks import Extensions
 from gpufleet.snapshot.tooling import BuildLock
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.findings import Repair
@@ -31,7 +31,7 @@ def _mismatch(found: Extensions) -> str | None:
 def ops_load(host: Host) -> Iterator[Finding]:
     """The built ops load in this torch.
 
-    They were built for this torch, CUDA, CPU and these cards.
+    They were built for this torch, CUDA, CPU and these GPUs.
     """
     stack, planned = host.snapshot.stack, host.plan.stack
     where = stack or host.snapshot.environment
@@ -40,14 +40,14 @@ def ops_load(host: Host) -> Iterator[Finding]:
     if stack and planned and stack.build != planned.build:
         built, wanted = stack.build.model_dump(), planned.build.model_dump()
         differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
-        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix).mended_by(Repair("restore"))
+        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix).with_repair(Repair("restore"))
     elif found is None or not found.ops:
         yield skip("there are no prebuilt ops")
     elif mismatch := _mismatch(found):
-        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix).mended_by(Repair("rebuild ops"))
+        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix).with_repair(Repair("rebuild ops"))
     elif proof and proof.ops:
         message = "; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items())
-        yield fail(message, fix=f"invoke repair --deep --limit {host.name}" if planned else fix).mended_by(
+        yield fail(message, fix=f"invoke repair --deep --limit {host.name}" if planned else fix).with_repair(
             Repair("rebuild ops")
         )
     else:
@@ -98,7 +98,7 @@ def _judge(host: Host, lock: BuildLock) -> Finding:
         message = f"nothing holds {lock.path}, and nothing beside it shows whether a build of torch left it"
         return warn(message, fix=f"If one did, the next load will hang. Then: {remove}")
     message = f"a dead build of {lock.owner} has left {lock.path}; the next load will hang"
-    return fail(message, fix=f"invoke repair --limit {host.name}").mended_by(Repair("unlock", lock.path))
+    return fail(message, fix=f"invoke repair --limit {host.name}").with_repair(Repair("unlock", lock.path))
 
 
 @check("extensions.locks", reads=["build_locks"])
@@ -146,12 +146,12 @@ def new_extension_works(host: Host) -> Iterator[Finding]:
             "run": "a new extension builds and loads, but does not run",
             "op": f"DeepSpeed's {op} does not agree with torch",
         }[step]
-        fix = "Mend what the error names. `invoke validate --only toolkit,gpu` examines the tools and the cards."
+        fix = "Fix what the error names. `invoke validate --only toolkit,gpu` examines the tools and the GPUs."
         finding = fail(f"{what}: {result['error'] or result['fault']}", fix)
         yield replace(blocked(cause), message=f"{what}; {blocked(cause).message}") if cause else finding
     elif not result["ran"]:
         yield unknown(
-            "a new extension builds and loads, but no card has room to run it", "Stop a service, and validate again."
+            "a new extension builds and loads, but no GPU has room to run it", "Stop a service, and validate again."
         )
     else:
         compared = (

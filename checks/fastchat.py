@@ -4,26 +4,26 @@ import re
 from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.services.fastchat import Controller, Member, Worker, controller_of, workers_of
 from gpufleet.services.fastchat_fronts import models_behind
 from gpufleet.settings import is_loopback
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
 
 
-def _open_port(service: Placed, callers: str) -> str:
+def _open_port(service: PlannedService, clients: str) -> str:
     if service.listener and is_loopback(service.listener.address):
         return f"It listens on {service.listener.address} only; make it listen on {service.address}."
-    return f"Let {callers} reach TCP port {service.port} of {service.host}: check the firewalls and routes of both."
+    return f"Let {clients} reach TCP port {service.port} of {service.host}: check the firewalls and routes of both."
 
 
-def _controller_answers(host: Host, controller: Placed) -> Finding:
+def _controller_answers(host: Host, controller: PlannedService) -> Finding:
     if cause := host.fault(controller, "service.running"):
         return blocked(cause)
     if error := host.trial(controller, "controller")["error"]:
         cause = host.fault(controller, "service.config")
         return blocked(cause) if cause else host.wedged(controller, f"{controller.name} does not answer: {error}")
-    calls = {one.host: host.tried(one, "controller") for one in controller.callers if one.host != host.name}
+    calls = {one.host: host.tried(one, "controller") for one in controller.clients if one.host != host.name}
     errors = [call["error"] for call in calls.values() if call]
     if len(errors) > 1 and all(errors):
         return fail(f"no other host reaches {controller.name}: {errors[0]}", _open_port(controller, "the workers"))
@@ -31,7 +31,7 @@ def _controller_answers(host: Host, controller: Placed) -> Finding:
 
 
 @check("fastchat.controller", services=[Controller, Member], needs=["host.proxy"])
-def reaches_controller(host: Host, service: Placed) -> Iterator[Finding]:
+def reaches_controller(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The controller answers, and the workers, the API and the web UI reach it.
 
     A broken link is reported on the caller's host; if several hosts call and none gets through, on the controller's.
@@ -47,7 +47,7 @@ def reaches_controller(host: Host, service: Placed) -> Iterator[Finding]:
         yield ok(f"{service.name} reaches {controller.label}")
 
 
-def _advertised(worker: Placed) -> str:
+def _advertised(worker: PlannedService) -> str:
     """An unmanaged worker's own arguments tell what it registers as. Without the flag it is localhost:21002."""
     command = " ".join(worker.listener.command) if worker.listener else ""
     if worker.managed or not re.search(r"fastchat\.serve\.\w*worker", command):
@@ -56,28 +56,28 @@ def _advertised(worker: Placed) -> str:
     return given[1] if given else "http://localhost:21002"
 
 
-def _cut_off(host: Host, worker: Placed, failed: Collection[str]) -> Finding | None:
+def _cut_off(host: Host, worker: PlannedService, failed: Collection[str]) -> Finding | None:
     """A host that is cut off breaks its links both ways, and fastchat.controller has reported that."""
     causes = {
-        caller.host: cause
-        for caller in worker.callers
-        if caller.host in failed
-        and (cause := host.fault(worker if isinstance(caller.spec, Controller) else caller, "fastchat.controller"))
+        client.host: cause
+        for client in worker.clients
+        if client.host in failed
+        and (cause := host.fault(worker if isinstance(client.spec, Controller) else client, "fastchat.controller"))
     }
     return next(iter(causes.values())) if len(causes) == len(failed) else None
 
 
 @check("fastchat.worker-address", services=[Worker], needs=["service.running"])
-def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
+def worker_is_reached(host: Host, worker: PlannedService) -> Iterator[Finding]:
     """The controller, the API and the web UI reach the address that the worker advertises.
 
     Reported on the worker's host.
     """
-    callers = {caller.host: caller for caller in worker.callers if caller.host != host.name}
-    calls = {name: call for name in callers if (call := host.tried(worker, f"from {name}"))}
+    clients = {client.host: client for client in worker.clients if client.host != host.name}
+    calls = {name: call for name in clients if (call := host.tried(worker, f"from {name}"))}
     failed = {name: call["error"] for name, call in calls.items() if call["error"]}
     advertised = urlsplit(_advertised(worker))
-    if advertised.port != worker.port or (callers and is_loopback(advertised.hostname or "")):
+    if advertised.port != worker.port or (clients and is_loopback(advertised.hostname or "")):
         message = f"{worker.name} advertises {advertised.geturl()}, where its callers do not find it"
         yield fail(message, fix=f"Start it with --worker-address {worker.url}.")
     elif error := host.trial(worker, f"from {host.name}")["error"]:
@@ -88,20 +88,20 @@ def worker_is_reached(host: Host, worker: Placed) -> Iterator[Finding]:
     elif failed:
         message = f"{', '.join(failed)} cannot reach {worker.name} at {worker.url}: {next(iter(failed.values()))}"
         yield fail(message, _open_port(worker, ", ".join(failed)))
-    elif silent := [caller for name, caller in callers.items() if name not in calls]:
+    elif silent := [client for name, client in clients.items() if name not in calls]:
         cause = host.fault(silent[0], "host.reachable")
         yield blocked(cause) if cause else unknown(f"{worker.name}: it was not tried from {silent[0].host}")
     else:
         yield ok(f"{worker.name} is reached at {worker.url} from {', '.join(calls) or 'its own host'}")
 
 
-def _is_at(worker: Placed, address: str) -> bool:
+def _is_at(worker: PlannedService, address: str) -> bool:
     if worker.examined:
         return address in (worker.url, _advertised(worker))
     return urlsplit(address).hostname == worker.address
 
 
-def _unlocated(workers: list[Placed], models: list[str]) -> Placed | None:
+def _unlocated(workers: list[PlannedService], models: list[str]) -> PlannedService | None:
     """A worker of those models whose host is silent or in maintenance, and so has no known address."""
     for worker in workers:
         assert isinstance(worker.spec, Worker)
@@ -110,7 +110,7 @@ def _unlocated(workers: list[Placed], models: list[str]) -> Placed | None:
     return None
 
 
-def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
+def _unknown_workers(host: Host, controller: PlannedService) -> Iterator[Finding]:
     registry, workers = host.trial(controller, "registry"), workers_of(controller)
     fix = f"Stop it, and close port {controller.port} to all but the fleet. Then: {host.restart(controller)}"
     if registry["workers"] is None:
@@ -138,14 +138,14 @@ def _strangers(host: Host, controller: Placed) -> Iterator[Finding]:
                 f"{address!r} is registered for {models!r} and receives prompts, but is not in the inventory", fix
             )
     if not others:
-        yield ok(f"{controller.name} lists no stranger")
+        yield ok(f"{controller.name} lists no unknown worker")
 
 
 @check("fastchat.registry", services=[Controller, Worker], needs=["fastchat.controller", "fastchat.worker-address"])
-def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
+def registry_equals_inventory(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The registered workers are exactly the inventory's.
 
-    A stranger is reported on the controller's host. An unmanaged controller lists only models, so it is at best
+    An unknown worker is reported on the controller's host. An unmanaged controller lists only models, so it is at best
     unknown. A worker whose host is silent or in maintenance, and has no `address`, excuses one entry for its models.
     """
     controller = controller_of(service)
@@ -153,7 +153,7 @@ def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
     if registry["error"]:
         yield unknown(f"the registry of {controller.label} could not be read: {registry['error']}")
     elif controller is service:
-        yield from _strangers(host, controller)
+        yield from _unknown_workers(host, controller)
     else:
         assert isinstance(service.spec, Worker)
         models = host.trial(service, f"from {host.name}").get("models", service.spec.served_names(service.managed))
@@ -164,7 +164,7 @@ def registry_equals_inventory(host: Host, service: Placed) -> Iterator[Finding]:
             yield ok(f"{service.name} is registered for {', '.join(models)}")
         elif not models and (cause := host.fault(service, "fastchat.generate", "model.embeddings")):
             yield blocked(cause)
-        elif not models and host.snapshot.lock.busy:
+        elif not models and host.snapshot.lease.busy:
             yield unknown(f"{service.name} is out of the rotation while a deploy drains or judges it")
         elif not models:
             message = (

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpufleet.agent.model_task import EMBED, GENERATE
+from gpufleet.agent.probe.model_task import EMBED, GENERATE
 from gpufleet.agent.trials.fastchat_gates import CHECKS
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.services.fastchat import Worker, controller_of
 from gpufleet.services.fastchat_fronts import Api, models_behind, spec_of
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
 
 
-def _task(host: Host, worker: Placed) -> str | None:
+def _task(host: Host, worker: PlannedService) -> str | None:
     """As planned or, failing that, as a trial found it."""
     results = {task: host.tried(worker, task) for task in CHECKS}
     found = (result.get("task", task) for task, result in results.items() if result and not result["error"])
     return spec_of(worker).task_of(worker) or next(found, None)
 
 
-def _untried(host: Host, worker: Placed, task: str, result: dict[str, Any]) -> Finding:
+def _untried(host: Host, worker: PlannedService, task: str, result: dict[str, Any]) -> Finding:
     if "fix" in result:
         return unknown(f"{worker.name} was not tried: {result['untried']}", result["fix"])
     if cause := host.fault(worker, "service.config"):
@@ -29,9 +29,9 @@ def _untried(host: Host, worker: Placed, task: str, result: dict[str, Any]) -> F
     )
 
 
-def _no_answer(host: Host, worker: Placed, message: str, busy: bool) -> Finding:
+def _no_answer(host: Host, worker: PlannedService, message: str, busy: bool) -> Finding:
     silent = (host.tried(worker, f"from {host.name}") or {}).get("error")
-    if cause := host.card_fault(worker) or (silent and host.fault(worker, "fastchat.worker-address")):
+    if cause := host.gpu_fault(worker) or (silent and host.fault(worker, "fastchat.worker-address")):
         return blocked(cause)
     if busy:
         return fail(
@@ -40,13 +40,13 @@ def _no_answer(host: Host, worker: Placed, message: str, busy: bool) -> Finding:
     return replace(host.wedged(worker, message), fix=f"See why: {host.read_log(worker)}")
 
 
-def _wrong_answer(host: Host, worker: Placed, message: str) -> Finding:
-    if cause := host.card_fault(worker) or host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
+def _wrong_answer(host: Host, worker: PlannedService, message: str) -> Finding:
+    if cause := host.gpu_fault(worker) or host.fault(worker, "model.files", "gpu.compute", "gpu.p2p"):
         return blocked(cause)
     return fail(message, fix="Check its weights, dtype and GPUs. If this model is right to, give it its own sample.")
 
 
-def _of_worker(host: Host, worker: Placed, task: str) -> Finding:
+def _of_worker(host: Host, worker: PlannedService, task: str) -> Finding:
     known = _task(host, worker)
     if known not in (None, task):
         return skip(f"{worker.name}: its task is to {known}")
@@ -67,18 +67,18 @@ def _of_worker(host: Host, worker: Placed, task: str) -> Finding:
     return ok(f"{worker.name} gives vectors of {result['size']} values that repeat; like texts have {cosines}")
 
 
-def _api_fault(model: str, worker: Placed, task: str, result: dict[str, Any]) -> str | None:
+def _api_fault(model: str, worker: PlannedService, task: str, result: dict[str, Any]) -> str | None:
     if task == EMBED:
         fault = result["error"] or result["fault"]
         return f"does not give the embeddings of {model}: {fault}" if fault else None
     if result["error"]:
         return f"does not stream {model}: {result['error']}"
     return (
-        None if spec_of(worker).sample.accepts(result["text"]) else f"streams rubbish from {model}: {result['text']!r}"
+        None if spec_of(worker).sample.accepts(result["text"]) else f"streams garbage from {model}: {result['text']!r}"
     )
 
 
-def _of_api(host: Host, api: Placed, model: str, workers: list[Placed], task: str) -> Finding:
+def _of_api(host: Host, api: PlannedService, model: str, workers: list[PlannedService], task: str) -> Finding:
     result = host.tried(api, f"{'stream' if task == GENERATE else 'embed'} {model}")
     fault = _api_fault(model, workers[0], task, result) if result and "untried" not in result else None
     if result and "untried" not in result and not fault:
@@ -99,13 +99,13 @@ def _of_api(host: Host, api: Placed, model: str, workers: list[Placed], task: st
     return unknown(f"{api.name}: {model} was not tried: {reason}")
 
 
-def _does(host: Host, workers: list[Placed], task: str) -> bool:
+def _does(host: Host, workers: list[PlannedService], task: str) -> bool:
     """Where no worker's task is known, a model counts as generating, so that it is reported once."""
     known = {_task(host, worker) for worker in workers} - {None}
     return task in (known or {GENERATE})
 
 
-def _answers(host: Host, service: Placed, task: str) -> Iterator[Finding]:
+def _answers(host: Host, service: PlannedService, task: str) -> Iterator[Finding]:
     if isinstance(service.spec, Worker):
         yield _of_worker(host, service, task)
     elif models := {name: workers for name, workers in models_behind(service).items() if _does(host, workers, task)}:
@@ -115,7 +115,7 @@ def _answers(host: Host, service: Placed, task: str) -> Iterator[Finding]:
 
 
 @check("fastchat.generate", reads_log=True, services=[Worker, Api], needs=["service.running"])
-def streams_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
+def streams_sane_text(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Each worker that generates, and the API for each such model, streams sane text to a proper end.
 
     A stock worker is tried only when it is idle and its task is known.
@@ -124,7 +124,7 @@ def streams_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("model.embeddings", reads_log=True, services=[Worker, Api], needs=["service.running"])
-def vectors_are_right(host: Host, service: Placed) -> Iterator[Finding]:
+def vectors_are_right(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Vectors have the model's size, repeat, and put like texts nearer than unlike ones.
 
     That is for each worker that embeds, and through the API for each such model.

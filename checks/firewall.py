@@ -19,7 +19,7 @@ def only_peers_get_in(host: Host) -> Iterator[Finding]:
     Without `peer_firewall` it warns of those that listen beyond loopback. It does not read other firewalls.
     """
     wanted, found = host.plan.firewall, host.snapshot.firewall
-    ports = {port for service in host.plan.services for port in service.spec.open_ports(service)}
+    ports = {port for service in host.plan.services for port in service.spec.unauthenticated_ports(service)}
     ports -= {service.port for service in host.plan.services if service.spec.listen_address()}  # see host.ports
     exposed = sorted(
         {one.port for one in host.snapshot.listeners if one.port in ports and not is_loopback(one.address)}
@@ -35,7 +35,7 @@ def only_peers_get_in(host: Host) -> Iterator[Finding]:
             yield fail("its firewall has other ports or peers than the inventory", host.deploy_again())
         else:
             message = f"its firewall was changed or removed, so {_listed(wanted.ports)} may be open to anyone"
-            yield fail(message, host.deploy_again()).mended_by(Repair("restore"))
+            yield fail(message, host.deploy_again()).with_repair(Repair("restore"))
     elif exposed:
         close = 'Set "peer_firewall": True and deploy.' if host.settings.managed else "Close it to all but the fleet."
         yield warn(

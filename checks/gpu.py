@@ -1,12 +1,12 @@
-"""The cards: their code, who runs on them, their memory, and whether they compute."""
+"""The GPUs: their code, who runs on them, their memory, and whether they compute."""
 
 from collections.abc import Iterator
 
 from gpufleet.plan.fit import fit_on, is_loaded
 from gpufleet.plan.health import ask_provider, within_reach
-from gpufleet.services.base import GpuService, Placed
+from gpufleet.services.base import GpuService, PlannedService
 from gpufleet.services.memory import TRIAL_MIB, gib
-from gpufleet.snapshot.hardware import Card, numbered
+from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.snapshot.tooling import Code
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
@@ -18,61 +18,61 @@ NO_GPU = "it uses no GPU"
 CONTEXT_MIB = 64
 
 
-def _lack(what: str, code: Code, cards: list[Card], fix: str) -> Finding | None:
-    lacking = [card for card in cards if not cuda.runs(code.binary, card.capability)]
+def _lack(what: str, code: Code, gpus: list[Gpu], fix: str) -> Finding | None:
+    lacking = [gpu for gpu in gpus if not cuda.runs(code.binary, gpu.capability)]
     has = f"it has {', '.join(map(cuda.dotted, code.binary)) or 'none'}"
-    for card in lacking:
-        if not any(one <= card.capability for one in code.ptx):
-            return fail(f"{what} has no code for {card.label}; {has}", fix)
-    for card in lacking:
-        return warn(f"{what} has only PTX for {card.label}, which works only if the driver can compile it", fix)
+    for gpu in lacking:
+        if not any(one <= gpu.capability for one in code.ptx):
+            return fail(f"{what} is not compiled for {gpu.label}; {has}", fix)
+    for gpu in lacking:
+        return warn(f"{what} has only PTX for {gpu.label}, which works only if the driver can compile it", fix)
     return None
 
 
 @check("gpu.arch", needs=["stack.packages", "extensions.abi"], reads=["driver", "stack", "environment"])
-def code_suits_cards(host: Host) -> Iterator[Finding]:
-    """torch and the ops have code for every card.
+def code_suits_gpus(host: Host) -> Iterator[Finding]:
+    """torch and the ops have code for every GPU.
 
     PTX alone is a warning.
     """
     torch, deepspeed = host.snapshot.runtime.torch, host.snapshot.runtime.deepspeed
-    cards = host.plan.compute_cards
+    gpus = host.plan.compute_gpus
     if not host.plan.on_gpus or torch is None:
         yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
     elif torch.cuda is None:
         yield fail(f"torch {torch.version} has no CUDA", fix='Install a CUDA build of torch, or set "device": "cpu".')
     elif torch.code is None:
         yield unknown(f"the architectures of torch {torch.version} could not be read from its files")
-    elif lack := _lack(f"torch {torch.version}", torch.code, cards, "Use a stack or a torch that has."):
+    elif lack := _lack(f"torch {torch.version}", torch.code, gpus, "Use a stack or a torch that has."):
         yield lack
     else:
         ops = deepspeed.op_code if deepspeed else {}
-        from_ampere = [card for card in cards if card.capability >= (8, 0)]
-        fix = "Build DeepSpeed's ops again, with this card in TORCH_CUDA_ARCH_LIST."
+        from_ampere = [gpu for gpu in gpus if gpu.capability >= (8, 0)]
+        fix = "Build DeepSpeed's ops again, with this GPU in TORCH_CUDA_ARCH_LIST."
         lacks = [
-            _lack(op, code, from_ampere if op in cuda.OPS_FROM_AMPERE else cards, fix)
+            _lack(op, code, from_ampere if op in cuda.OPS_FROM_AMPERE else gpus, fix)
             for op, code in sorted(ops.items())
         ]
-        targets = ", ".join(map(cuda.dotted, sorted({card.capability for card in cards})))
+        targets = ", ".join(map(cuda.dotted, sorted({gpu.capability for gpu in gpus})))
         yield next(
             filter(None, lacks), ok(f"{', '.join(['torch', *sorted(ops)])}: code for compute capability {targets}")
         )
 
 
 @check("gpu.ids", services=[GpuService], needs=[PLAN], reads=["driver"])
-def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service's cards exist, and each of its processes is on one of them.
+def processes_are_on_their_gpus(host: Host, service: PlannedService) -> Iterator[Finding]:
+    """The service's GPUs exist, and each of its processes is on one of them.
 
-    They are traced by pid and UUID. If the driver lists none it is unknown, or skipped in a container whose cards
+    They are traced by pid and UUID. If the driver lists none it is unknown, or skipped in a container whose GPUs
     are in use.
     """
     found = host.occupancy.processes_of(service)
-    strays = [(card, process) for card, process in found if card not in service.cards]
-    planned = numbered(service.cards) if service.cards else "no GPU"
-    if not service.cards and (not service.managed or not strays):
+    strays = [(gpu, process) for gpu, process in found if gpu not in service.gpus]
+    planned = numbered(service.gpus) if service.gpus else "no GPU"
+    if not service.gpus and (not service.managed or not strays):
         yield skip(f"{service.name}: {'the inventory names no gpus for it' if host.plan.on_gpus else NO_GPU}")
     elif strays:
-        where = "; ".join(f"pid {process.pid} is on GPU {card.index} ({card.uuid})" for card, process in strays[:4])
+        where = "; ".join(f"pid {process.pid} is on GPU {gpu.index} ({gpu.uuid})" for gpu, process in strays[:4])
         fix = f"Make its code use only the device that it is given. Then: {host.restart(service)}"
         cause = host.fault(service, "service.config")
         yield (
@@ -80,16 +80,14 @@ def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Findin
             if cause
             else fail(
                 f"{service.name} has {planned}, but {where}",
-                fix if service.managed else "Restart it on those cards, or correct gpus.",
+                fix if service.managed else "Restart it on those GPUs, or correct gpus.",
             )
         )
     elif found:
-        yield ok(
-            f"{service.name}: " + ", ".join(f"pid {process.pid} is on GPU {card.index}" for card, process in found)
-        )
+        yield ok(f"{service.name}: " + ", ".join(f"pid {process.pid} is on GPU {gpu.index}" for gpu, process in found))
     elif cause := host.fault(service, "service.running", "service.config"):
         yield blocked(cause)
-    elif host.snapshot.nvidia.in_container and all(card.used_mib >= CONTEXT_MIB for card in service.cards):
+    elif host.snapshot.nvidia.in_container and all(gpu.used_mib >= CONTEXT_MIB for gpu in service.gpus):
         yield skip(f"{service.name}: memory is in use on {planned}, but a container cannot trace it to a process")
     else:
         fix = "Check that it does not run on the CPU."
@@ -97,18 +95,18 @@ def processes_are_on_their_cards(host: Host, service: Placed) -> Iterator[Findin
 
 
 @check("gpu.memory", services=[GpuService], needs=[PLAN], reads=["driver", "models"])
-def model_fits(host: Host, service: Placed) -> Iterator[Finding]:
-    """The service's models fit its cards, beside what others hold there.
+def model_fits(host: Host, service: PlannedService) -> Iterator[Finding]:
+    """The service's models fit its GPUs, beside what others hold there.
 
     See [the estimate](gpus.md#whether-a-model-fits). One that does not fit, for a service that runs, is a warning. A
     model of unknown size passes once it is seen loaded.
     """
     found = host.occupancy.processes_of(service)
-    cards = service.cards or list({card.uuid: card for card, _ in found}.values())
-    if not cards:
-        yield skip(f"{service.name}: {'its cards are not known' if host.plan.on_gpus else NO_GPU}")
+    gpus = service.gpus or list({gpu.uuid: gpu for gpu, _ in found}.values())
+    if not gpus:
+        yield skip(f"{service.name}: {'its GPUs are not known' if host.plan.on_gpus else NO_GPU}")
         return
-    fit = fit_on(cards, service, host.occupancy)
+    fit = fit_on(gpus, service, host.occupancy)
     if fit.fails and is_loaded(fit, host.occupancy):
         yield warn(f"{fit}. It has loaded, but may run out", fit.need.advice)
     elif fit.fails:
@@ -119,16 +117,16 @@ def model_fits(host: Host, service: Placed) -> Iterator[Finding]:
     elif cause := host.fault(service, "model.files", "service.running"):
         yield blocked(cause)
     elif held := sum(process.mib or 0 for _, process in found):
-        free = min(card.free_mib for card in cards)
-        yield ok(f"{service.name} is loaded in {gib(held)}, and its fullest card has {gib(free)} free")
+        free = min(gpu.free_mib for gpu in gpus)
+        yield ok(f"{service.name} is loaded in {gib(held)}, and its fullest GPU has {gib(free)} free")
     else:
         yield unknown(f"whether {service.name} fits is unknown: {fit.need.unknown}")
 
 
-def _too_full(cards: list[Card]) -> Finding:
+def _too_full(gpus: list[Gpu]) -> Finding:
     fix = "Stop what runs there, and validate again."
     return unknown(
-        f"{numbered(cards)}: not tried, for it needs {gib(TRIAL_MIB)} free, no MIG and no exclusive holder", fix
+        f"{numbered(gpus)}: not tried, for it needs {gib(TRIAL_MIB)} free, no MIG and no exclusive holder", fix
     )
 
 
@@ -138,31 +136,31 @@ def _too_full(cards: list[Card]) -> Finding:
     reads=["driver"],
     deep=True,
 )
-def cards_compute(host: Host) -> Iterator[Finding]:
-    """A matrix product is right on every card."""
+def gpus_compute(host: Host) -> Iterator[Finding]:
+    """A matrix product is right on every GPU."""
     if not host.plan.on_gpus or host.snapshot.runtime.torch is None:
         yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
         return
-    cards = host.plan.compute_cards
-    by_fault: dict[str | None, list[Card]] = {}
-    for card in filter(has_room, cards):
-        result = host.trial(host.name, f"product {card.uuid}")
+    gpus = host.plan.compute_gpus
+    by_fault: dict[str | None, list[Gpu]] = {}
+    for gpu in filter(has_room, gpus):
+        result = host.trial(host.name, f"product {gpu.uuid}")
         fault = result["error"] or next((one["fault"] for one in result["faults"]), None)
-        by_fault.setdefault(fault, []).append(card)
+        by_fault.setdefault(fault, []).append(gpu)
     for fault, tried in by_fault.items():
-        fix = "Check the driver and the kernel log. If one card stays wrong after a reset, replace it."
-        fix = within_reach(host.snapshot, fix, ask_provider("check the driver and the card"))
+        fix = "Check the driver and the kernel log. If one GPU stays wrong after a reset, replace it."
+        fix = within_reach(host.snapshot, fix, ask_provider("check the driver and the GPU"))
         yield fail(f"{numbered(tried)}: {fault}", fix) if fault else ok(f"{numbered(tried)}: a matrix product is right")
-    if untried := [card for card in cards if not has_room(card)]:
+    if untried := [gpu for gpu in gpus if not has_room(gpu)]:
         yield _too_full(untried)
 
 
 @check("gpu.p2p", services=[GpuService], needs=[PLAN, "gpu.compute"], reads=["driver"], deep=True)
-def copies_arrive(host: Host, service: Placed) -> Iterator[Finding]:
-    """A copy arrives intact between every pair of the service's cards, both ways."""
-    tried = list(filter(has_room, service.cards))
-    if len(service.cards) < 2:
-        yield skip(f"{service.name} does not span several cards")
+def copies_arrive(host: Host, service: PlannedService) -> Iterator[Finding]:
+    """A copy arrives intact between every pair of the service's GPUs, both ways."""
+    tried = list(filter(has_room, service.gpus))
+    if len(service.gpus) < 2:
+        yield skip(f"{service.name} does not span several GPUs")
         return
     if len(tried) > 1:
         result = host.trial(host.name, f"copies {service.name}")
@@ -172,10 +170,10 @@ def copies_arrive(host: Host, service: Placed) -> Iterator[Finding]:
         ]
         if result["error"] or faults:
             more = f"; and {len(faults) - 3} more" if faults[3:] else ""
-            fix = "Turn off ACS and the IOMMU, in the firmware or the kernel's options, or give it a single card."
-            fix = within_reach(host.snapshot, fix, "Give it a single card, or rent another machine.")
+            fix = "Turn off ACS and the IOMMU, in the firmware or the kernel's options, or give it a single GPU."
+            fix = within_reach(host.snapshot, fix, "Give it a single GPU, or rent another machine.")
             yield fail(f"{service.name}: {result['error'] or '; '.join(faults[:3])}{more}", fix)
         else:
             yield ok(f"{service.name}: copies arrive intact between all of {numbered(tried)}")
-    if tried != service.cards:
-        yield _too_full([card for card in service.cards if card not in tried])
+    if tried != service.gpus:
+        yield _too_full([gpu for gpu in service.gpus if gpu not in tried])

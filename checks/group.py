@@ -7,7 +7,7 @@ from gpufleet.validation import Finding, Host, check, skip, warn
 
 @check("group.uniform")
 def is_like_its_group(host: Host) -> Iterator[Finding]:
-    """The host has the driver, the cards and the stack that most of its group have.
+    """The host has the driver, the GPUs and the stack that most of its group have.
 
     A difference is a warning, on the odd one out. Only the hosts that a validation examines are compared, and
     unmanaged ones by their torch.

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from gpufleet.agent.common import mask_credentials
-from gpufleet.agent.drift import PROXY_VARIABLES
+from gpufleet.agent.core.common import mask_credentials
+from gpufleet.agent.core.drift import PROXY_VARIABLES
 from gpufleet.plan.changes import port_problems
-from gpufleet.services.base import Placed, Service
+from gpufleet.services.base import PlannedService, Service
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
 
 
@@ -30,7 +30,7 @@ def address_is_its_own(host: Host) -> Iterator[Finding]:
 
 
 @check("host.ports", services=[Service], reads=["listeners", "services"])
-def ports_are_ours(host: Host, service: Placed) -> Iterator[Finding]:
+def ports_are_ours(host: Host, service: PlannedService) -> Iterator[Finding]:
     """A service's ports are free or its own.
 
     A web UI or API that answers beyond loopback with no login is a warning.
@@ -40,8 +40,15 @@ def ports_are_ours(host: Host, service: Placed) -> Iterator[Finding]:
     walled = host.snapshot.firewall and service.port in host.snapshot.firewall.ports
     if problems:
         yield from (fail(problem.message, problem.fix) for problem in problems)
-    elif service.listener and status and not walled and (exposure := service.spec.exposure(service.listener, status)):
-        yield warn(f"{service.name}: {exposure}", fix="Keep it on loopback and use an SSH tunnel, or require a login.")
+    elif (
+        service.listener
+        and status
+        and not walled
+        and (auth_warning := service.spec.auth_warning(service.listener, status))
+    ):
+        yield warn(
+            f"{service.name}: {auth_warning}", fix="Keep it on loopback and use an SSH tunnel, or require a login."
+        )
     elif service.managed:
         yield ok(f"{service.name}: no other program has port {', '.join(map(str, sorted(service.ports.values())))}")
     else:
@@ -54,7 +61,7 @@ def _is_exempt(address: str, no_proxy: str) -> bool:
 
 
 @check("host.proxy", services=[Service], reads=["listeners", "services"])
-def no_proxy_between_peers(host: Host, service: Placed) -> Iterator[Finding]:
+def no_proxy_between_peers(host: Host, service: PlannedService) -> Iterator[Finding]:
     """No proxy catches a service's calls within the fleet.
 
     A harmless one that is not the inventory's is a warning.
@@ -79,7 +86,7 @@ def no_proxy_between_peers(host: Host, service: Placed) -> Iterator[Finding]:
     origin = f"Take it out of {', '.join(seen.overrides)}" if seen and seen.overrides else f"Unset {name} for it"
     fix = f"{origin}, or add each peer's address to its no_proxy. Then: {host.restart(service)}"
     no_proxy = env.get("no_proxy", env.get("NO_PROXY", ""))
-    caught = [peer for peer in service.callees if peer.address and not _is_exempt(peer.address, no_proxy)]
+    caught = [peer for peer in service.upstreams if peer.address and not _is_exempt(peer.address, no_proxy)]
     if caught:
         yield fail(f"{service.name}: {proxy} catches its calls to {caught[0].label} at {caught[0].url}", fix=fix)
     elif service.managed and name not in service.spec.env:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.services.mii import Mii
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok
 
 
 @check("mii.generate", reads_log=True, services=[Mii], needs=["service.running"])
-def generates_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
+def generates_sane_text(host: Host, service: PlannedService) -> Iterator[Finding]:
     """MII continues a prompt with sane text.
 
     `/healthz` is not trusted: it answers with no model behind it.
@@ -17,7 +17,7 @@ def generates_sane_text(host: Host, service: Placed) -> Iterator[Finding]:
     sample, result = service.spec.sample, host.trial(service, "generate")
     if not result["error"] and sample.accepts(result["text"]):
         yield ok(sample.verdict(service.name, result["text"]))
-    elif cause := host.card_fault(service) or host.fault(
+    elif cause := host.gpu_fault(service) or host.fault(
         service, "model.files", "service.config", "gpu.compute", "gpu.p2p"
     ):
         yield blocked(cause)

@@ -6,7 +6,7 @@ from gpufleet.fleet.fleet import is_commit
 from gpufleet.plan.changes import missing_sources
 from gpufleet.plan.commits import commit_on
 from gpufleet.plan.loading import has_loaded
-from gpufleet.services.base import GpuService, Placed
+from gpufleet.services.base import GpuService, PlannedService
 from gpufleet.services.language import LanguageService
 from gpufleet.settings import ModelRef
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
@@ -15,7 +15,7 @@ from gpufleet.validation.registry import PLAN
 
 
 @check("model.files", services=[GpuService], reads=["models"])
-def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
+def files_are_whole(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Weights and archives are present, whole and permitted.
 
     The services' user can read them.
@@ -30,11 +30,9 @@ def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
     if problem := next((problem for archive in archives for problem in missing_sources(archive)), None):
         yield fail(f"{service.name}: {problem.message}", problem.fix)
     elif faulty:
-        fix = (
-            host.restore_file() if faulty.replace else "Mend the files on the host, or correct model in the inventory."
-        )
+        fix = host.restore_file() if faulty.replace else "Fix the files on the host, or correct model in the inventory."
         finding = fail(f"{service.name}: {faulty.fault}", fix)
-        yield finding.mended_by(Repair("restore")) if faulty.replace and not host.snapshot.deep else finding
+        yield finding.with_repair(Repair("restore")) if faulty.replace and not host.snapshot.deep else finding
     elif states:
         yield ok(f"{service.name}: whole and readable: {', '.join(states)}")
     else:
@@ -42,7 +40,7 @@ def files_are_whole(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("model.loadable", services=[LanguageService], needs=[PLAN], reads=["models"])
-def stack_can_load_it(host: Host, service: Placed) -> Iterator[Finding]:
+def stack_can_load_it(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The stack knows the model's architecture, and it and the GPUs can run its quantization.
 
     See [what is refused](gpus.md#whether-the-stack-can-load-it). A service that runs with the model passes.
@@ -52,7 +50,7 @@ def stack_can_load_it(host: Host, service: Placed) -> Iterator[Finding]:
         yield skip(f"{service.name}: it does not run on a stack of gpufleet's")
     elif has_loaded(service, host.plan, host.occupancy):
         yield ok(f"{service.name}: {lock.name} has loaded its model")
-    elif doubts := list(service.spec.obstacles(service, service.cards, lock)):
+    elif doubts := list(service.spec.obstacles(service, service.gpus, lock)):
         yield warn(f"{service.name}: {doubts[0].message}", doubts[0].fix)
     elif size.family and lock.transformers:
         yield ok(f"{service.name}: nothing in the config of this {size.family} model keeps {lock.name} from it")
@@ -62,7 +60,7 @@ def stack_can_load_it(host: Host, service: Placed) -> Iterator[Finding]:
         yield unknown(f"whether {lock.name} can load the model of {service.name} is unknown: its config does not tell")
 
 
-def _compared(host: Host, service: Placed, ref: ModelRef) -> Finding:
+def _compared(host: Host, service: PlannedService, ref: ModelRef) -> Finding:
     commit, replicas = commit_on(host.snapshot, ref), host.plan.replicas[ref]
     if commit is None:
         cause = host.fault(service, "model.files")
@@ -81,7 +79,7 @@ def _compared(host: Host, service: Placed, ref: ModelRef) -> Finding:
 
 
 @check("model.commit", services=[GpuService], reads=["models"])
-def replicas_have_one_commit(host: Host, service: Placed) -> Iterator[Finding]:
+def replicas_have_one_commit(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Hosts with the same `model` and `revision` have the same commit.
 
     It fails on those that are outside the largest group, and on all where two are as large.

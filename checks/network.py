@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpufleet.snapshot.hardware import Card, numbered
+from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
-from gpufleet.validation.deep import WITHIN_HOST, has_room, like_cards
+from gpufleet.validation.deep import WITHIN_HOST, has_room, like_gpus
 
 STAGES = ("start", "join", "reduce", "sum")
 FIX_LINK = "Open all TCP ports between the group's hosts, since NCCL and gloo choose their own, and check the routes."
@@ -24,7 +24,7 @@ def _cut_links(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | 
     if not calls:
         return None
     links = {frozenset(call) for call in calls}
-    ends, called = Counter(name for link in links for name in link), Counter(callee for _, callee in calls)
+    ends, called = Counter(name for link in links for name in link), Counter(upstream for _, upstream in calls)
     culprit = max(reversed(names), key=lambda name: (ends[name], called[name]))
     peers = [name for name in names if frozenset((name, culprit)) in links]
     more = f"; {len(links) - len(peers)} more links are broken" if len(links) > len(peers) else ""
@@ -42,7 +42,7 @@ def _verdict(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | No
     first = min(failed, key=lambda name: STAGES.index(failed[name]["stage"]))
     stage, fault = failed[first]["stage"], failed[first]["fault"]
     if stage == "start":
-        return first, f"it did not get as far as joining: {fault}", "Check its load, its torch and its cards."
+        return first, f"it did not get as far as joining: {fault}", "Check its load, its torch and its GPUs."
     if stage == "sum":
         return first, fault, "Check the group's network cards, cables and GPUs."
     alone = sum(result["stage"] == stage for result in failed.values()) < len(results)
@@ -51,23 +51,23 @@ def _verdict(results: Mapping[str, dict[str, Any]]) -> tuple[str, str, str] | No
     return _cut_links(results) or (first, f"{where}: {fault}", fix)
 
 
-def _rank_fault(cards: list[Card], ranks: list[dict[str, Any]]) -> str | None:
+def _rank_fault(gpus: list[Gpu], ranks: list[dict[str, Any]]) -> str | None:
     """A rank that has ended is the cause of the others' waiting. Else it is those that are furthest behind."""
-    failed = [(card, rank) for card, rank in zip(cards, ranks, strict=True) if rank["fault"]]
+    failed = [(gpu, rank) for gpu, rank in zip(gpus, ranks, strict=True) if rank["fault"]]
     if not failed:
         return None
     first = min((rank for _, rank in failed), key=lambda rank: (rank["stuck"], STAGES.index(rank["stage"])))
-    return f"{numbered([card for card, rank in failed if rank == first])}, at the {first['stage']}: {first['fault']}"
+    return f"{numbered([gpu for gpu, rank in failed if rank == first])}, at the {first['stage']}: {first['fault']}"
 
 
-def _within_host(host: Host, like: list[Card]) -> Finding:
+def _within_host(host: Host, like: list[Gpu]) -> Finding:
     """gpu.compute tells of those that are left out."""
-    cards = list(filter(has_room, like))
-    if len(cards) < 2:
+    gpus = list(filter(has_room, like))
+    if len(gpus) < 2:
         return unknown(f"no two of {numbered(like)} have room for a rank", "Stop what runs there, and validate again.")
     result = host.trial(host.name, f"{WITHIN_HOST} {like[0].name}")
-    what = f"an all-reduce of {numbered(cards)} over NCCL"
-    fault = result["error"] or _rank_fault(cards, result["ranks"])
+    what = f"an all-reduce of {numbered(gpus)} over NCCL"
+    fault = result["error"] or _rank_fault(gpus, result["ranks"])
     if not fault:
         return ok(f"{what} gave the right sum")
     cause = next(filter(None, (host.fault(service, "gpu.p2p") for service in host.plan.services)), None)
@@ -76,8 +76,8 @@ def _within_host(host: Host, like: list[Card]) -> Finding:
 
 def _across_hosts(host: Host) -> Iterator[Finding]:
     request = host.request("all-reduce")
-    if request is None and host.plan.on_gpus and not any(map(has_room, host.plan.compute_cards)):
-        yield unknown("no card has room for a rank", fix="Stop a service, and validate again.")
+    if request is None and host.plan.on_gpus and not any(map(has_room, host.plan.compute_gpus)):
+        yield unknown("no GPU has room for a rank", fix="Stop a service, and validate again.")
     elif request is None and host.plan.ip is None:
         yield skip("it has no address at which other hosts could join it")
     elif request is None:
@@ -104,6 +104,6 @@ def all_reduce_sums(host: Host) -> Iterator[Finding]:
 
     See [the all-reduce](checks.md#the-all-reduce).
     """
-    for like in like_cards(host.plan) if host.snapshot.runtime.torch else []:
+    for like in like_gpus(host.plan) if host.snapshot.runtime.torch else []:
         yield _within_host(host, like)
     yield from _across_hosts(host)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpufleet.agent.common import human_size
+from gpufleet.agent.core.common import human_size
 from gpufleet.plan.changes import Changes
-from gpufleet.services.base import Placed, Service
+from gpufleet.services.base import PlannedService, Service
 from gpufleet.snapshot.hardware import Limits
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
 
@@ -57,7 +57,7 @@ def has_memory(host: Host) -> Iterator[Finding]:
 def has_shared_memory(host: Host) -> Iterator[Finding]:
     """/dev/shm has room.
 
-    NCCL needs it between the cards of a host. With one card or none, too little is a warning.
+    NCCL needs it between the GPUs of a host. With one GPU or none, too little is a warning.
     """
     assert host.snapshot.resources
     shm, needed = host.snapshot.resources.shm, host.thresholds.shm_gb * GB
@@ -65,7 +65,7 @@ def has_shared_memory(host: Host) -> Iterator[Finding]:
     if (shm.available if shm else 0) >= needed or (shm and not shm.total):  # a tmpfs without a limit shows 0
         yield ok(has)
     else:
-        several = host.plan.on_gpus and len(host.plan.own_cards) > 1
+        several = host.plan.on_gpus and len(host.plan.own_gpus) > 1
         fix = "Delete what dead programs left there, or enlarge it: mount -o remount,size=50% /dev/shm, or --shm-size."
         yield (fail if several else warn)(f"{has}, and NCCL and data loaders need {human_size(needed)}", fix)
 
@@ -92,7 +92,7 @@ def _judge_limits(host: Host, whose: str, limits: Limits) -> Finding:
 
 
 @check("host.limits", services=[Service], reads=["listeners", "resources"])
-def limits_suffice(host: Host, service: Placed) -> Iterator[Finding]:
+def limits_suffice(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Each running service's ulimits suffice or, on a host without services, those of a login."""
     if service.listener is None:
         yield skip(f"{service.name}: it is not running")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpufleet.agent.drift import changed_settings, changed_variables
-from gpufleet.services.base import Placed, Service
+from gpufleet.agent.core.drift import changed_settings, changed_variables
+from gpufleet.services.base import PlannedService, Service
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
@@ -13,7 +13,7 @@ SETTLED_SECONDS = 120
 ON_GPU = ("driver.libraries", "driver.fabric-manager", "gpu.compute")
 
 
-def _why_down(host: Host, service: Placed) -> Finding | None:
+def _why_down(host: Host, service: PlannedService) -> Finding | None:
     seen = host.snapshot.services.get(service.name)
     answer = host.tried(service, "answers")
     log = f"See why: {host.read_log(service)}"
@@ -43,7 +43,7 @@ def _why_down(host: Host, service: Placed) -> Finding | None:
     needs=["host.ports", "host.proxy"],
     reads=["listeners", "services"],
 )
-def is_up(host: Host, service: Placed) -> Iterator[Finding]:
+def is_up(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The service is up, and not crash-looping.
 
     A death in the last ten minutes is a warning.
@@ -55,7 +55,7 @@ def is_up(host: Host, service: Placed) -> Iterator[Finding]:
         cause = host.fault(service, "stack.packages", "model.files", "host.memory", *service.spec.start_needs)
         cause = (
             cause
-            or host.card_fault(service)
+            or host.gpu_fault(service)
             or (host.fault(service, *ON_GPU) if service.spec.gpu_request().count else None)
         )
         if any(lock.path.startswith(f"{service.work}/") for lock in host.snapshot.build_locks.locks):
@@ -69,7 +69,7 @@ def is_up(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("service.config", services=[Service], needs=[PLAN, "service.running"], reads=["services", "release"])
-def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
+def runs_as_planned(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The service runs with the planned settings.
 
     That is its unit, files, environment and secrets. No service is left that the inventory lacks. A secret that the
@@ -78,19 +78,19 @@ def runs_as_planned(host: Host, service: Placed) -> Iterator[Finding]:
     wanted, seen = host.plan.as_launched(service), host.snapshot.services.get(service.name)
     if wanted is None or seen is None:
         yield skip(f"{service.name}: gpufleet has no settings for it")
-    elif reasons := changed_settings(wanted, seen.model_dump()):
+    elif reasons := changed_settings(wanted, seen.to_json()):
         # A new stack or model, or a peer's bad address, changes the command too.
-        peers = service.spec.waits_for(service.callees)
+        peers = service.spec.depends_on(service.upstreams)
         causes = [
             host.fault(service, "extensions.abi", "model.files", "gpu.count", "gpu.health"),
             *(host.fault(peer, PLAN) for peer in peers),
         ]
         cause = next(filter(None, causes), None) if host.plan.is_undeployed(service) else None
-        finding = fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again()).mended_by(Repair("restore"))
+        finding = fail(f"{service.name}: {'; '.join(reasons)}", fix=host.deploy_again()).with_repair(Repair("restore"))
         yield blocked(cause) if cause else finding
     elif seen.overrides:
         fix = f"Move what it sets into the inventory and delete it. Then: {host.restart(service)}"
-        if changed := changed_variables(wanted, seen.model_dump()):
+        if changed := changed_variables(wanted, seen.to_json()):
             yield fail(f"{service.name}: {', '.join(seen.overrides)} changes its {', '.join(changed)}", fix)
         else:
             yield warn(f"{service.name}: {', '.join(seen.overrides)} overrides its unit", fix)

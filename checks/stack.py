@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from gpufleet.agent.fingerprint import RECORD
-from gpufleet.snapshot.host import Environment, Proof
+from gpufleet.agent.core.fingerprint import RECORD
+from gpufleet.snapshot.stacks import Environment, Proof
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip
 from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
@@ -67,12 +67,12 @@ def packages_equal_lock(host: Host) -> Iterator[Finding]:
     elif faults := [change.message for change in installed.changes]:
         repair = Repair("rebuild stack" if host.snapshot.deep else "restore")
         more = f"; and {len(faults) - 5} more" if faults[5:] else ""
-        yield fail("; ".join(faults[:5]) + more, fix=host.restore_file()).mended_by(repair)
+        yield fail("; ".join(faults[:5]) + more, fix=host.restore_file()).with_repair(repair)
     elif faults := _failed_imports(installed.proof):
         record = host.snapshot.layout.stacks / installed.id / RECORD
-        yield fail("; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}").mended_by(
-            Repair("rebuild stack")
-        )
+        yield fail(
+            "; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}"
+        ).with_repair(Repair("rebuild stack"))
     else:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"

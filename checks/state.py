@@ -28,5 +28,5 @@ def records_are_sound(host: Host) -> Iterator[Finding]:
         if fault.part == "acceptance":
             yield fail(f"{fault.message}, so its verdict is lost", f"invoke onboard {host.name}")
         else:
-            repair = Repair("restore" if fault.part in FROM_THE_PLAN else "mend")
-            yield fail(fault.message, f"invoke repair --yes --limit {host.name}").mended_by(repair)
+            repair = Repair("restore" if fault.part in FROM_THE_PLAN else "fix")
+            yield fail(fault.message, f"invoke repair --yes --limit {host.name}").with_repair(repair)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from gpufleet.agent.fingerprint import RECORD
+from gpufleet.agent.core.fingerprint import RECORD
 from gpufleet.plan.ops import without_nvcc
 from gpufleet.snapshot.tooling import Toolkit, Torch
 from gpufleet.stacks import cuda

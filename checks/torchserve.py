@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.services.torchserve import TorchServe
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 
@@ -10,7 +10,7 @@ LEAST_JAVA = 17
 
 
 @check("torchserve.java", services=[TorchServe])
-def java_is_new_enough(host: Host, service: Placed) -> Iterator[Finding]:
+def java_is_new_enough(host: Host, service: PlannedService) -> Iterator[Finding]:
     """TorchServe has Java 17 or newer."""
     result = host.trial(service, "java")
     if not result["error"] and result["major"] >= LEAST_JAVA:
@@ -23,7 +23,7 @@ def java_is_new_enough(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("torchserve.token", services=[TorchServe], needs=["service.running"])
-def key_works(host: Host, service: Placed) -> Iterator[Finding]:
+def key_works(host: Host, service: PlannedService) -> Iterator[Finding]:
     """TorchServe asks for a key, and accepts the one in its key file.
 
     An expired key is renewed, with a warning.
@@ -50,7 +50,7 @@ def key_works(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("torchserve.snapshot", services=[TorchServe], needs=["service.running"])
-def config_is_not_overridden(host: Host, service: Placed) -> Iterator[Finding]:
+def config_is_not_overridden(host: Host, service: PlannedService) -> Iterator[Finding]:
     """No old snapshot overrides TorchServe's configuration."""
     jvm = service.listener
     if jvm is None or jvm.env is None:
@@ -72,12 +72,12 @@ def config_is_not_overridden(host: Host, service: Placed) -> Iterator[Finding]:
         yield ok(f"{service.name} reads no snapshot")
 
 
-def _not_renewed(service: Placed, refusal: str) -> Finding:
+def _not_renewed(service: PlannedService, refusal: str) -> Finding:
     return skip(f"{service.name}: {refusal}, and the inventory ignores torchserve.token, which would renew it")
 
 
 @check("torchserve.workers", reads_log=True, services=[TorchServe], needs=["torchserve.token"])
-def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
+def workers_are_ready(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Every planned worker of every model is READY.
 
     `/ping` is not trusted: it says Healthy with no working model.
@@ -99,7 +99,7 @@ def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
             yield warn(message, fix="An archive's own minWorkers wins. Change that, or remove workers.")
         elif ready >= wanted:
             yield ok(f"{service.name}: {ready} of {wanted} workers of {name} are READY")
-        elif cause := host.card_fault(service) or host.fault(
+        elif cause := host.gpu_fault(service) or host.fault(
             service, "model.files", "service.config", "torchserve.snapshot"
         ):
             yield blocked(cause)
@@ -109,7 +109,7 @@ def workers_are_ready(host: Host, service: Placed) -> Iterator[Finding]:
 
 
 @check("torchserve.predict", reads_log=True, services=[TorchServe], needs=["torchserve.workers"])
-def sample_is_answered(host: Host, service: Placed) -> Iterator[Finding]:
+def sample_is_answered(host: Host, service: PlannedService) -> Iterator[Finding]:
     """Each model answers its sample request, with no NaN."""
     assert isinstance(service.spec, TorchServe)
     result = host.trial(service, "examination")

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support", "tests.paper", "tests.lab.fleet", "tests.lab.operator")
+pytest.register_assert_rewrite("tests.support", "tests.fakes", "tests.lab.fleet", "tests.lab.operator")
 
 # Test servers are on loopback or in the lab, where no proxy of the user's could reach them.
 for name in ("no_proxy", "NO_PROXY"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import processes
+from gpufleet.agent.core import processes
 from tests.support import ROOT, eventually, free_ports, having, require, run
 
 pytestmark = pytest.mark.stack

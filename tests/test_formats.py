@@ -6,8 +6,10 @@ import inspect
 import json
 import time
 
-from gpufleet.agent import history, probe, processes, trials
-from gpufleet.agent.layout import Layout
+from gpufleet.agent import trials
+from gpufleet.agent.core import history, processes
+from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe import snapshot as probe
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
@@ -15,7 +17,7 @@ from gpufleet.snapshot.system import DriverRecord
 from gpufleet.stacks.bundle import Bundle
 from gpufleet.stacks.lock import load_locks, read_lock
 from gpufleet.stacks.wheels import KeptWheels
-from tests.paper import plan_of
+from tests.fakes import plan_of
 
 EMPTY = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 MODEL = {"model": "org/m", "revision": "main", "commit": "c0ffee", "files": {"w.bin": {"size": 0, "sha256": EMPTY}}}
@@ -161,8 +163,8 @@ def test_a_hosts_records(tmp_path):
         write(tmp_path / f"state/host/{name}.json", record)
     settings = {"prefix": str(tmp_path), "user": getpass.getuser(), "models_dir": None, "managed": True, "local": True}
     snapshot = Snapshot.model_validate(probe.snapshot(settings, [], {}, [], {}, False, 60))
-    assert (snapshot.history.previous, snapshot.kept_out, snapshot.acceptance.reasons) == ("r1", True, reasons)
-    assert snapshot.lock.holder == "ada@desk (pid 7), since then"
+    assert (snapshot.history.previous, snapshot.quarantined, snapshot.acceptance.reasons) == ("r1", True, reasons)
+    assert snapshot.lease.holder == "ada@desk (pid 7), since then"
     assert Firewall.model_validate({"format": 1, "ports": [1], "peers": {}, "further": [], "loaded": "d"}).intact
     assert DriverRecord.model_validate({"format": 1, "state": "installed", "boot": "b"}).state == "installed"
 
@@ -181,6 +183,6 @@ def test_the_trials_that_releases_store_keep_their_arguments():
         "fastchat_gates.api": "url controller_url models key",
     }
     for action, arguments in stored.items():
-        module, function = action.split(".")
-        signature = inspect.signature(getattr(importlib.import_module(f"gpufleet.agent.trials.{module}"), function))
+        module, function = trials.path_of(action).rsplit(".", 1)
+        signature = inspect.signature(getattr(importlib.import_module(f"gpufleet.agent.{module}"), function))
         assert signature.bind(**dict.fromkeys(arguments.split()), timeout=1)

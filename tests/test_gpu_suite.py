@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gpufleet.agent import processes
+from gpufleet.agent.core import processes
 from tests.checks.test_machines import machine as machine
+from tests.fakes import bare
 from tests.gpu import record, smi
-from tests.lab.gpus import MACHINES, build_cuda, build_driver, on_card
+from tests.lab.gpus import MACHINES, build_cuda, build_driver, on_gpu
 from tests.lab.store import Store
-from tests.paper import bare
 from tests.support import BIN, ROOT, require, run
 
 STAND_INS = ROOT / "tests/gpu/stand_ins"
@@ -114,16 +114,14 @@ def test_a_wrong_reading_and_a_python_without_torch_hide_nothing_else(rehearsal)
 def test_what_is_written_of_a_machine_gives_its_readings_and_verdicts(machine, name):
     real = machine(MACHINES[name])
     again = machine(record.text_of(first := bare(**real.snapshot), "13.0"))
-    assert [record.kept(card) for card in bare(**again.snapshot).driver.cards] == list(
-        map(record.kept, first.driver.cards)
-    )
+    assert [record.kept(gpu) for gpu in bare(**again.snapshot).driver.gpus] == list(map(record.kept, first.driver.gpus))
     assert (again.nvidia, again.said("pass", "warn", "fail")) == (real.nvidia, real.said("pass", "warn", "fail"))
 
 
 def test_what_is_written_names_nobody(machine):
     lines = ("uuid GPU-513536b6-7d19", f"process {os.getpid()} 9 python", "process 4000001 700 /home/ada/ada-train")
-    snapshot = bare(**machine(on_card(MACHINES["h100-sxm-cloud"], 0, *lines, "fabric 3 23")).snapshot)
-    user, text = snapshot.driver.cards[0].processes[0].user, record.text_of(snapshot)
+    snapshot = bare(**machine(on_gpu(MACHINES["h100-sxm-cloud"], 0, *lines, "fabric 3 23")).snapshot)
+    user, text = snapshot.driver.gpus[0].processes[0].user, record.text_of(snapshot)
     assert [word for word in ("513536b6", "ada", user, "4000001") if word in text] == []
     assert re.findall(r"(?m)^  (?:fabric|process \d+) (.*)", text) == ["3 999 0", "9 program", "700 program"]
 

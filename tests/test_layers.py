@@ -11,8 +11,8 @@ settings diagnosis
 snapshot stacks
 services
 fleet
-ansible plan probe
-inventory validation
+ansible plan transport
+inventory validation rollout
 operations report
 cli
 tasks __main__
@@ -43,4 +43,4 @@ def test_no_import_runs_against_the_flow():
 def test_checks_cannot_reach_a_host():
     used = {part for path in (ROOT / "checks").glob("*.py") for part in imported_parts(path)}
     assert "validation" in used
-    assert not used & {"probe", "operations", "report", "cli"}
+    assert not used & {"transport", "rollout", "operations", "report", "cli"}

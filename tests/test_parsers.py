@@ -6,17 +6,17 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.agent.common import RESULT_MARK, Failure
-from gpufleet.agent.gpu_code import in_library
-from gpufleet.agent.kernel_log import xids_in
-from gpufleet.probe.reply import parse_reply, parse_snapshot
+from gpufleet.agent.core.common import RESULT_MARK, HostError
+from gpufleet.agent.probe.gpu_code import in_library
+from gpufleet.agent.probe.kernel_log import xids_in
 from gpufleet.settings import MAX_GPU_ID, Invalid, parse_gpus
 from gpufleet.snapshot.host import Snapshot
-from tests.paper import bare
+from gpufleet.transport.reply import parse_reply, parse_snapshot
+from tests.fakes import bare
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["error", "fix", "cards", "x"]), inner),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["error", "fix", "gpus", "x"]), inner),
     max_leaves=5,
 )
 
@@ -40,14 +40,14 @@ def test_a_reply_among_noise_whole_or_cut(noise, result, kept):
     line = RESULT_MARK + json.dumps({"result": [result, RESULT_MARK]})
     assert parse_reply(f"{noise}\n{line}\nlogout") == [result, RESULT_MARK]
     for output in (noise, line[:kept], RESULT_MARK + json.dumps(result)):
-        with suppress(Failure):
+        with suppress(HostError):
             assert parse_reply(output) == [result, RESULT_MARK]
 
 
 @given(st.dictionaries(st.sampled_from(list(Snapshot.model_fields)), JSON, max_size=2), JSON)
 def test_a_snapshot_with_odd_parts(parts, anything):
     for found in (bare().model_dump() | parts, anything):
-        with suppress(Failure):
+        with suppress(HostError):
             assert parse_snapshot(found).layout.prefix.is_absolute()
 
 

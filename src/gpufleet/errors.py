@@ -10,7 +10,7 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class Problem:
+class PlanProblem:
     """Why a host cannot take what was asked, or what its user should know."""
 
     check: str
@@ -22,7 +22,7 @@ class Problem:
     """Checks whose failure is the real cause."""
     unmeasured: bool = False
     """It stops a deploy, but is no known fault."""
-    objection: bool = False
+    placement_error: bool = False
     """A service made it, so the stack alone can still be installed."""
 
 

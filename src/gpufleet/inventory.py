@@ -24,8 +24,11 @@ from pyinfra_cli.inventory import make_inventory_from_files
 from pyinfra_cli.util import exec_file
 
 from gpufleet import ansible
-from gpufleet.ansible.detect import EXPORT, is_ansible, is_script
-from gpufleet.errors import UsageError, suggest
+from gpufleet.ansible.detect import EXPORT
+from gpufleet.ansible.detect import is_ansible
+from gpufleet.ansible.detect import is_script
+from gpufleet.errors import UsageError
+from gpufleet.errors import suggest
 
 
 def require_file(path: str) -> None:
@@ -58,7 +61,7 @@ class _RefuseOnWarning(logging.Handler):
     """pyinfra only warns when it drops a malformed group, and goes on without those hosts."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        raise UsageError(f"{record.getMessage()}\n  fix: Mend it, or start its name with _ if it is no group of hosts.")
+        raise UsageError(f"{record.getMessage()}\n  fix: Fix it, or start its name with _ if it is no group of hosts.")
 
 
 def load_state(path: str, workspace: Path) -> State:

@@ -5,9 +5,11 @@ import hashlib
 import os
 from contextlib import contextmanager, suppress
 
-from gpufleet.agent import history, records, release, services, state
-from gpufleet.agent.disk import digest_of
-from gpufleet.agent.layout import Layout
+from gpufleet.agent.actions import claim, release
+from gpufleet.agent.core import history, records
+from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe import services, state
 from tests.support import http_server
 
 STACK = {
@@ -104,7 +106,7 @@ class Bench:
             | {"env": {}, "gpus": [], "allotted_ports": {}}
             for name, text in definitions.items()
         ]
-        with suppress(OSError), release.holding(self.layout):
+        with suppress(OSError), claim.holding(self.layout):
             pass
         content = {"stack": self.add_stack(stack).name, "addresses": {}, "services": entries, "programs": {"run": "x"}}
         health = {name: self._health(name, secrets or {}) for name in definitions}

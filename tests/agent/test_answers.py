@@ -6,9 +6,9 @@ import math
 import pytest
 
 from gpufleet.agent import trials
-from gpufleet.agent.model_task import dimensions_of, task_of
+from gpufleet.agent.probe.model_task import dimensions_of, task_of
 from gpufleet.agent.trials import fastchat_gates, fastchat_tasks, mii
-from gpufleet.agent.trials.judging import holds_nan, judge_vectors, rubbish
+from gpufleet.agent.trials.judging import garbage, holds_nan, judge_vectors
 from tests.support import free_ports, http_server
 
 RIGHT = [[1, 0], [0.9, 0.1], [0, 1]]
@@ -99,7 +99,7 @@ def test_a_starting_worker_is_held_out_until_it_has_answered_rightly(tmp_path):
     with http_server(worker) as controller:
         closed = f"http://127.0.0.1:{free_ports(1)[0]}"
         assert "patience" not in fastchat_gates.worker(closed, controller, str(worker.flag), SAMPLES, 5)
-    assert (gate(worker)["patience"], "rubbish" in worker.flag.read_text()) == (0, True)
+    assert (gate(worker)["patience"], "garbage" in worker.flag.read_text()) == (0, True)
     assert "/register_worker" not in worker.paths
     worker.text = " 17"
     assert (gate(worker), worker.flag.exists(), "/register_worker" in worker.paths) == ({}, False, True)
@@ -170,6 +170,6 @@ def test_a_key_is_not_renewed_where_its_check_is_ignored(tmp_path):
 
 
 def test_a_long_prompt_is_quoted_by_its_end():
-    said = rubbish("word " * 5000 + "end", "222")
+    said = garbage("word " * 5000 + "end", "222")
     assert len(said) < 300
     assert said.endswith("word end' was continued with '222'")

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from gpufleet.agent import systemd
-from gpufleet.agent.common import Failure
-from gpufleet.agent.driver import apt, apt_sources, install
-from gpufleet.agent.driver.packages import is_part
-from gpufleet.agent.layout import Layout
+from gpufleet.agent.actions.driver import apt, apt_sources, install
+from gpufleet.agent.actions.driver.packages import is_part
+from gpufleet.agent.core import systemd
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.layout import Layout
 from tests.agent.apt_root import AptRoot, package, publish
 
 KERNEL, NEXT = "6.8.0-31-generic", "6.8.0-149-generic"
@@ -96,7 +96,7 @@ class Host(AptRoot):
 
     def refuses(self, match, exactly=None, **changes):
         before = self.state()
-        with pytest.raises(Failure, match=match) as caught:
+        with pytest.raises(HostError, match=match) as caught:
             self.install(exactly, **changes)
         assert self.state() == before
         return caught.value.fix
@@ -178,7 +178,7 @@ def test_a_repository_without_the_usual_branch_gives_the_next(host):
 def test_a_module_that_does_not_compile_leaves_apt_whole_and_its_log(host):
     host.provide(held=OTHERS)
     host.install(switches="pci")
-    with pytest.raises(Failure, match="installing nvidia-open") as caught:
+    with pytest.raises(HostError, match="installing nvidia-open") as caught:
         host.install(595)
     assert str(apt.BUILD_LOG) in caught.value.fix
     assert "implicit declaration" in apt.BUILD_LOG.read_text()
@@ -226,14 +226,14 @@ def test_a_toolkits_repository_and_disabled_entries_do_not_count_and_cuda_keyrin
 
 
 @pytest.mark.parametrize("clashes", [False, True])
-def test_the_entry_of_an_earlier_release_is_mended(host, clashes):
+def test_the_entry_of_an_earlier_release_is_fixed(host, clashes):
     shutil.copy(f"{host.url[7:]}/cuda-archive-keyring.gpg", apt_sources.OWN_KEYRING)
     apt_sources.SOURCE.write_text(f"deb [signed-by={apt_sources.OWN_KEYRING}] {host.url}/ /\n")
     if clashes:
         add_cuda_keyring(host)
         host.sh("apt-get update", status=100)
     assert apt_sources.is_stale()
-    install.mend_source(host.layout)
+    install.fix_source(host.layout)
     assert not apt_sources.is_stale()
     host.assert_whole()
     add_cuda_keyring(host)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpufleet.agent import build_locks
-from gpufleet.agent.common import Failure
-from gpufleet.agent.layout import Layout
+from gpufleet.agent.actions import build_locks
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.layout import Layout
 from tests.support import eventually
 
 
@@ -60,14 +60,14 @@ def test_the_torch_that_built_there(lock, tmp_path):
 
 
 def test_a_lock_that_was_taken_since_it_was_judged_stays(lock):
-    with open(lock), pytest.raises(Failure, match="no longer certainly stale"):
+    with open(lock), pytest.raises(HostError, match="no longer certainly stale"):
         build_locks.remove_if_stale(str(lock))
     assert lock.exists()
 
 
 def test_nothing_is_removed_through_a_link(lock, tmp_path):
     (tmp_path / "swapped").symlink_to(lock.parent)
-    with pytest.raises(Failure):
+    with pytest.raises(HostError):
         build_locks.remove_if_stale(str(tmp_path / "swapped/lock"))
     assert (lock.exists(), build_locks.remove_if_stale(str(tmp_path / "gone/lock"))) == (True, False)
 
@@ -103,7 +103,7 @@ def test_only_a_lock_in_a_build_folder_of_torch_can_be_removed(public, all_visib
         str(built): True,
     }
     for path in (packages, alone, written):
-        with pytest.raises(Failure, match="stays"):
+        with pytest.raises(HostError, match="stays"):
             build_locks.remove_if_stale(str(path))
     assert (build_locks.remove_if_stale(str(built)), built.exists()) == (True, False)
 
@@ -121,7 +121,7 @@ def test_it_is_removed_with_no_more_rights_than_its_folders_owner_has(public, gu
     lock = plant(public / "torch_extensions/op/lock")
     os.chown(lock.parent, guest.pw_uid, guest.pw_gid)
     lock.parent.chmod(0o555)
-    with pytest.raises(Failure, match="daemon: Permission denied"):
+    with pytest.raises(HostError, match="daemon: Permission denied"):
         build_locks.remove_if_stale(str(lock))
     lock.parent.chmod(0o755)
     assert build_locks.remove_if_stale(str(lock))

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpufleet.agent import systemd
-from gpufleet.agent.common import Failure
-from gpufleet.agent.driver import dnf, install, packages
-from gpufleet.agent.layout import Layout
+from gpufleet.agent.actions.driver import dnf, install, packages
+from gpufleet.agent.core import systemd
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.layout import Layout
 
 VERSION = "580.95.05"
 INSTALL = "dnf -y install --allowerasing"
@@ -81,6 +81,6 @@ def test_rhel_10_has_no_streams(commands_of):
 
 
 def test_a_module_that_was_not_built_leaves_the_install_unfinished(commands_of, tmp_path):
-    with pytest.raises(Failure, match="no module of branch 580 was built"):
+    with pytest.raises(HostError, match="no module of branch 580 was built"):
         commands_of("rhel9", answers={})
     assert '"installing"' in (tmp_path / "RECORD").read_text()

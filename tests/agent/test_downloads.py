@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
-from gpufleet.agent import store
-from gpufleet.agent.common import Failure
-from gpufleet.agent.models import fetch
+from gpufleet.agent.actions import store
+from gpufleet.agent.actions.models import fetch
+from gpufleet.agent.actions.sources import Sources, download_settings
+from gpufleet.agent.core.common import HostError
 from gpufleet.agent.scripts.hub import wanted
-from gpufleet.agent.sources import Sources, download_settings
 from tests.support import BIN, free_ports, http_server
 
 CONTENT = b"a wheel"
@@ -69,13 +69,13 @@ def test_the_users_proxy_is_used(tmp_path, closed):
 
 
 def test_a_file_with_another_checksum_is_refused(tmp_path, closed):
-    with index([], b"a whale") as url, pytest.raises(Failure, match="checksum is not the lock's"):
+    with index([], b"a whale") as url, pytest.raises(HostError, match="checksum is not the lock's"):
         store.download(tmp_path / "files", [WHEEL], Sources(f"{url}/simple", closed, {}))
     assert not [path for path in (tmp_path / "files").rglob("*") if path.is_file()]
 
 
 def test_no_network_points_to_the_bundle_and_hides_the_login(tmp_path, closed):
-    with pytest.raises(Failure, match="invoke bundle") as caught:
+    with pytest.raises(HostError, match="invoke bundle") as caught:
         store.download(tmp_path, [WHEEL], Sources(closed.replace("//", "//ada:s3cret@"), closed, {}))
     assert "s3cret" not in str(caught.value)
 
@@ -87,7 +87,7 @@ def test_the_users_hub_gets_the_token_and_the_revision(tmp_path):
         seen.append((request.path, request.headers.get("Authorization")))
         return 403, {"error": "gated"}
 
-    with http_server(hub) as url, pytest.raises(Failure, match="hub_token") as caught:
+    with http_server(hub) as url, pytest.raises(HostError, match="hub_token") as caught:
         fetch(BIN / "python", "org/model", "v2", tmp_path / "model", {"HF_ENDPOINT": url, "HF_TOKEN": "hf_s3cret"})
     assert ("/api/models/org/model/revision/v2", "Bearer hf_s3cret") in seen
     assert "s3cret" not in str(caught.value)

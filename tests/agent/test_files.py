@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import fingerprint, processes, release, store
-from gpufleet.agent.common import Failure, at_once, mask_credentials, run
-from gpufleet.agent.common import run as run_program
-from gpufleet.agent.disk import read_record
-from gpufleet.agent.layout import Layout, site_packages
-from gpufleet.agent.model_files import inspect_model
-from gpufleet.agent.prefix import changing, unreadable
+from gpufleet.agent.actions import release, store
+from gpufleet.agent.actions.claim import changing
+from gpufleet.agent.core import fingerprint, processes
+from gpufleet.agent.core.common import HostError, at_once, mask_credentials, run
+from gpufleet.agent.core.common import run as run_program
+from gpufleet.agent.core.disk import read_record
+from gpufleet.agent.core.layout import Layout, site_packages
+from gpufleet.agent.core.prefix import unreadable
+from gpufleet.agent.probe.model_files import inspect_model
 from tests.support import eventually
 
 
@@ -113,24 +115,24 @@ def test_permission_is_judged_as_the_services_user():
 
 def test_a_prefix_with_other_peoples_folders_is_not_adopted(layout):
     layout.models.mkdir(parents=True)
-    with pytest.raises(Failure, match="gpufleet did not make it"), changing(layout):
+    with pytest.raises(HostError, match="gpufleet did not make it"), changing(layout):
         pass
 
 
 def test_one_change_at_a_time(layout):
-    with changing(layout), pytest.raises(Failure, match="another deploy"), changing(layout):
+    with changing(layout), pytest.raises(HostError, match="another deploy"), changing(layout):
         pass
 
 
 @pytest.mark.parametrize(("text", "words"), [('{"format": 2}', "newer gpufleet"), ("{", "damaged"), ("[]", "damaged")])
 def test_a_record_that_cannot_be_trusted(tmp_path, text, words):
     (tmp_path / "record").write_text(text)
-    with pytest.raises(Failure, match=words):
+    with pytest.raises(HostError, match=words):
         read_record(tmp_path / "record")
 
 
 def test_a_deadline_ends_a_programs_children_too(tmp_path):
-    with pytest.raises(Failure, match="not finished after 1 s"):
+    with pytest.raises(HostError, match="not finished after 1 s"):
         run(["sh", "-c", f"{sys.executable} -c 'import time; time.sleep(600)' & echo $! > {tmp_path}/pid; wait"], 1)
     eventually(lambda: processes.environment_of(int((tmp_path / "pid").read_text())) is None, 10)
 
@@ -162,7 +164,7 @@ def test_an_upload_is_taken_only_with_the_right_checksum(layout):
     file = {"file": "demo.whl", "sha256": hashlib.sha256(b"good").hexdigest()}
     assert store.expect(layout, [file], os.getuid()) == [file["sha256"]]
     (layout.incoming / file["sha256"]).write_bytes(b"evil")
-    with pytest.raises(Failure, match=r"wrong checksum, so not installed: demo\.whl"):
+    with pytest.raises(HostError, match=r"wrong checksum, so not installed: demo\.whl"):
         store.receive(layout, [file])
     (layout.incoming / file["sha256"]).write_bytes(b"good")
     store.receive(layout, [file])
@@ -170,5 +172,5 @@ def test_an_upload_is_taken_only_with_the_right_checksum(layout):
 
 
 def test_a_failed_build_shows_the_compilers_error_and_not_only_its_end():
-    with pytest.raises(Failure, match=r"Its first error: a\.cu:1: fatal error: cuda\.h"):
+    with pytest.raises(HostError, match=r"Its first error: a\.cu:1: fatal error: cuda\.h"):
         run_program(["sh", "-c", "echo 'a.cu:1: fatal error: cuda.h'; seq 50; exit 1"], 30)

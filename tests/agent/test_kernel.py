@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import kernel, kernel_log
-from gpufleet.agent.common import Failure
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.probe import kernel, kernel_log
 
 A100, B200, RTX_4090 = (0x20B2, 0x0302), (0x2901, 0x0302), (0x2684, 0x0300)
 NVSWITCH, GT_710, GTX_1080_TI = (0x1AF1, 0x0680), (0x128B, 0x0300), (0x1B06, 0x0300)
@@ -39,7 +39,7 @@ def test_nvswitches(bus, devices, vpd, switches):
 
 
 @pytest.mark.parametrize(("devices", "old"), [([RTX_4090, GT_710], ["0000:01:00.0"]), ([GTX_1080_TI] * 2, [])])
-def test_an_old_card_is_for_the_display_only_beside_a_newer_one(bus, devices, old):
+def test_an_old_gpu_is_for_the_display_only_beside_a_newer_one(bus, devices, old):
     assert bus(*devices)["old_displays"] == old
 
 
@@ -75,5 +75,5 @@ def test_the_journal_does_not_bring_back_what_came_before_the_driver_was_loaded(
 def test_either_source_will_do(logs):
     assert kernel_log.xids_in(logs(dmesg=None, journal=XID))
     assert kernel_log.xids_in(logs(dmesg=f"[Sun Feb 23 16:24:18 2025] {XID}", journal=None))
-    with pytest.raises(Failure, match="not permitted"):
+    with pytest.raises(HostError, match="not permitted"):
         logs(dmesg=None, journal="")

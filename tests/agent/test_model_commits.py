@@ -8,16 +8,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpufleet.agent import models
-from gpufleet.agent.common import Failure
-from gpufleet.agent.disk import write_record
-from gpufleet.agent.layout import Layout
-from gpufleet.agent.model_files import MANIFEST, inspect_model
-from gpufleet.agent.prefix import changing
+from gpufleet.agent.actions import models
+from gpufleet.agent.actions.claim import changing
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.disk import write_record
+from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe.model_files import MANIFEST, inspect_model
 from gpufleet.agent.trials import torchserve
-from gpufleet.plan.release import health_of
+from gpufleet.plan.health_record import health_of
+from tests.fakes import plan_of, workers
 from tests.hub import MODEL, Hub, commit_in
-from tests.paper import plan_of, workers
 from tests.support import BIN, http_server, require, run
 
 FIRST = "a" * 40
@@ -91,7 +91,7 @@ def test_a_restore_keeps_the_users_files_and_another_revision_moves_on_purpose(s
     (site.folder / "notes.txt").write_text("mine")
     (site.folder / "docs/note.md").unlink()
     assert (site.install(), (site.folder / "notes.txt").read_text()) == (FIRST, "mine")
-    with pytest.raises(Failure, match=f"is at commit {FIRST} on this host"):
+    with pytest.raises(HostError, match=f"is at commit {FIRST} on this host"):
         site.install(commit=site.hub.main)
     assert site.install(site.hub.main) == site.hub.main
 
@@ -100,7 +100,7 @@ def test_a_model_whose_commit_is_lost_is_not_moved(site):
     site.install()
     site.manifest.write_text("")
     site.hub.move()
-    with pytest.raises(Failure, match="is no longer recorded"):
+    with pytest.raises(HostError, match="is no longer recorded"):
         site.install()
     assert site.install(commit=FIRST) == FIRST  # as a replica tells it
 
@@ -109,7 +109,7 @@ def test_a_folder_that_gpufleet_did_not_make_stays(site):
     site.folder.mkdir(parents=True)
     (site.folder / "model.safetensors").write_text("mine")
     assert site.state()["replace"] is False
-    with pytest.raises(Failure, match="no record of making it"):
+    with pytest.raises(HostError, match="no record of making it"):
         site.install()
     assert (site.folder / "model.safetensors").read_text() == "mine"
 
@@ -129,7 +129,7 @@ def test_another_users_links_in_a_shared_folder_are_not_followed(site, root, tmp
     site.layout.models.chmod(0o1777)
     plant(site.layout.models / link, precious if link.endswith(".lock") else tmp_path / "keep")
     run("chown", "-hR", STRANGER, site.layout.models / "org--model")
-    with pytest.raises(Failure, match="nothing is written to"):
+    with pytest.raises(HostError, match="nothing is written to"):
         site.install()
     assert (list((tmp_path / "keep").rglob("*")), precious.read_text()) == ([precious.parent, precious], "precious")
 
@@ -161,7 +161,7 @@ def test_an_archive_gets_no_file_that_the_folders_owner_may_not_read(root, tmp_p
         (tmp_path / "model/own").unlink()
         plant(tmp_path / "model/own", secret)
         assert run("cat", tmp_path / "links/own").stdout == "own"
-        with pytest.raises(Failure, match="is not put in an archive"):
+        with pytest.raises(HostError, match="is not put in an archive"):
             models._link_model(tmp_path / "model", tmp_path / "again", held)
 
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.agent import model_cache, model_size
-from gpufleet.agent.model_size import measure
+from gpufleet.agent.probe import model_cache, model_size
+from gpufleet.agent.probe.model_size import measure
 from gpufleet.snapshot.models import ModelSize
+from tests.fakes import WORKER, driver, plan_of, sized, workers
 from tests.lab.fleet import SMOLLM
 from tests.lab.gpus import build_driver, machine
-from tests.paper import WORKER, driver, plan_of, sized, workers
 from tests.support import Workspace, free_ports, header, http_server
 
 LLAMA_70B = {

@@ -4,8 +4,9 @@ import os
 import resource
 from pathlib import Path
 
-from gpufleet.agent import probe, processes
-from gpufleet.agent.disk import digest_of
+from gpufleet.agent.core import processes
+from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.probe import snapshot as probe
 
 
 def test_limits_are_read_and_those_of_an_ending_process_are_empty(monkeypatch):

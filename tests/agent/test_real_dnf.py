@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from gpufleet.agent import systemd
-from gpufleet.agent.common import Failure
-from gpufleet.agent.driver import apt_sources, dnf, install, packages
-from gpufleet.agent.layout import Layout
+from gpufleet.agent.actions.driver import apt_sources, dnf, install, packages
+from gpufleet.agent.core import systemd
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.layout import Layout
 from tests.support import require, run
 
 pytestmark = pytest.mark.slow
@@ -99,7 +99,7 @@ def test_it_checks_the_branch_first_and_moves_only_the_drivers_locks(host):
     ask("dnf -y install libnvinfer10 libnvjpeg-12-4")
     ask("dnf versionlock add libnvinfer10 libnvjpeg-12-4")
     before, theirs = ask("rpm -qa"), set(ask("dnf -q versionlock list").split())
-    with pytest.raises(Failure, match="no driver of branch 575, only 580, 590"):
+    with pytest.raises(HostError, match="no driver of branch 575, only 580, 590"):
         provide(575)
     assert (ask("rpm -qa"), dnf.SOURCE.exists(), install.RECORD.exists()) == (before, False, False)
 
@@ -112,6 +112,6 @@ def test_it_checks_the_branch_first_and_moves_only_the_drivers_locks(host):
     ask("dnf -y install cuda-runtime-13-0")
     ask("dnf versionlock add cuda-runtime-13-0")
     before = [set(ask(command).split()) for command in ("rpm -qa", "dnf -q versionlock list")]
-    with pytest.raises(Failure, match="cuda-runtime-13-0"):
+    with pytest.raises(HostError, match="cuda-runtime-13-0"):
         provide(580)
     assert [set(ask(command).split()) for command in ("rpm -qa", "dnf -q versionlock list")] == before

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from gpufleet.agent import prefix, release
-from gpufleet.agent.deleting import delete
+from gpufleet.agent.actions import release
+from gpufleet.agent.core import prefix
+from gpufleet.agent.core.deleting import delete
 from tests.agent.bench import bench
 
 THEIRS = """notes.txt logs/train.log archives/2025.tar archives/mine.mar models/my-finetune/model.safetensors

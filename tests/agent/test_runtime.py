@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent.runtime import UNIT_LIMITS
+from gpufleet.agent.probe.runtime import UNIT_LIMITS
 from tests.support import ROOT, run
 
 PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable  # root's own may be closed to others

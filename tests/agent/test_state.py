@@ -1,10 +1,11 @@
-"""Damaged records: each is named, none stops the agent, and what can be worked out is mended."""
+"""Damaged records: each is named, none stops the agent, and what can be worked out is fixed."""
 
 import os
 
 import pytest
 
-from gpufleet.agent import release, services, state
+from gpufleet.agent.actions import release, repair
+from gpufleet.agent.probe import services, state
 
 DAMAGE = {
     "emptied": lambda path: path.write_text(""),
@@ -19,11 +20,11 @@ DAMAGE = {
 @pytest.mark.parametrize(
     ("name", "part"), [("gpufleet.json", "marker"), ("state/host/history.json", "history"), ("state/a.json", "start")]
 )
-def test_what_the_host_mends_by_itself(host, name, part, damage):
+def test_what_the_host_fixes_by_itself(host, name, part, damage):
     good = host.switch(a="1")
     DAMAGE[damage](host.layout.prefix / name)
     assert (host.faults(), services.observe(host.layout)["a"]["state"]) == ([part], "running")
-    state.mend(host.layout)
+    repair.fix(host.layout)
     assert (host.faults(), host.history()["good"]) == ([], good)
     host.switch(a="1")
     assert host.manager.events == []
@@ -44,7 +45,7 @@ def test_a_previous_release_that_is_lost_is_given_up(host):
     host.switch(a="2")
     (host.layout.releases / first / "release.json").unlink()
     assert host.faults() == ["previous release"]
-    state.mend(host.layout)
+    repair.fix(host.layout)
     assert (host.faults(), host.history()["previous"]) == ([], None)
 
 

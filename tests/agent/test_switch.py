@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from gpufleet.agent import lease, prefix, release, services
-from gpufleet.agent.common import Failure
+from gpufleet.agent.actions import claim, lifecycle, release
+from gpufleet.agent.core import lease
+from gpufleet.agent.core.common import HostError
 from tests.agent.bench import fill
 
 
@@ -29,7 +30,7 @@ def test_one_worker_of_a_pool_serves_until_the_others_are_back(host):
 
 def test_a_release_that_does_not_come_up_is_rolled_back_with_the_old_secret(host, capsys):
     good = host.switch(a="1", b="1", secrets={"a": {"api_key": "old"}})
-    with pytest.raises(Failure, match=f"It is rolled back, and {good} answers again"):
+    with pytest.raises(HostError, match=f"It is rolled back, and {good} answers again"):
         host.switch(a="broken", secrets={"a": {"api_key": "new"}})
     assert (host.manager.running, host.history()["good"]) == ({"a": "1", "b": "1"}, good)
     assert host.layout.secret("a", "api_key").read_text() == "old"
@@ -45,7 +46,7 @@ def test_an_error_of_any_kind_rolls_back(host):
         raise KeyError("surprise")
 
     host.manager.on_stop = fail_once
-    with pytest.raises(Failure, match="It is rolled back"):
+    with pytest.raises(HostError, match="It is rolled back"):
         host.switch(a="2")
     assert host.manager.running == {"a": "1"}
 
@@ -53,7 +54,7 @@ def test_an_error_of_any_kind_rolls_back(host):
 def test_a_host_that_stays_down_says_so(host):
     host.switch(a="1")
     host.manager.start = lambda service: None
-    with pytest.raises(Failure, match="does not come back either, and a is down"):
+    with pytest.raises(HostError, match="does not come back either, and a is down"):
         host.switch(a="2")
 
 
@@ -80,7 +81,7 @@ def test_on_a_nearly_full_disk_a_switch_succeeds_or_touches_nothing(small_disk_h
     before = host.files()
     try:
         host.switch(a="3", b="3")
-    except Failure as failure:
+    except HostError as failure:
         assert ("No service was touched" in failure.message, host.manager.events, host.files()) == (True, [], before)
         assert free < 40
     else:
@@ -92,7 +93,7 @@ def test_going_back_needs_no_free_disk_though_something_keeps_filling_it(small_d
     good = host.switch(a="1", b="1", secrets={"a": {"api_key": "old"}})
     replace = os.replace
     host.manager.on_stop = lambda: monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), fill(disk)))
-    with pytest.raises(Failure, match="It is rolled back"):
+    with pytest.raises(HostError, match="It is rolled back"):
         host.switch(a="broken", c="1", secrets={"a": {"api_key": "new"}})
     assert (host.manager.running, host.history()["good"], host.faults()) == ({"a": "1", "b": "1"}, good, [])
     assert host.layout.secret("a", "api_key").read_text() == "old"
@@ -104,9 +105,9 @@ def test_rollback_restart_and_removal_work_on_a_full_disk(small_disk_host, monke
     monkeypatch.setattr(lease, "caller", {"token": "t", "who": "ada"})
     first = host.switch(a="1", b="1")
     host.switch(a="2")
-    for step in (release.go_back, *[services.restart] * 40):
+    for step in (release.go_back, *[lifecycle.restart] * 40):
         fill(disk)
-        prefix.reserve(host.layout)
+        claim.reserve(host.layout)
         step(host.layout, ["a"])
         assert (host.manager.running, host.history()["good"]) == ({"a": "1", "b": "1"}, first)
     fill(disk)
@@ -117,5 +118,5 @@ def test_rollback_restart_and_removal_work_on_a_full_disk(small_disk_host, monke
 def test_a_lease_of_a_newer_format_keeps_us_out(host):
     host.switch(a="1")
     host.layout.lease.write_text('{"format": 2}')
-    with pytest.raises(Failure, match="newer gpufleet"):
-        services.restart(host.layout, ["a"])
+    with pytest.raises(HostError, match="newer gpufleet"):
+        lifecycle.restart(host.layout, ["a"])

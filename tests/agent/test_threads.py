@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from gpufleet.agent.common import at_once
+from gpufleet.agent.core.common import at_once
 
 
 def test_quick_jobs_share_a_thread():

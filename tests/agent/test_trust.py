@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import logs, prefix, probe, release, services, toolkits, trust
-from gpufleet.agent.common import OUTPUT_LIMIT, Failure, run
-from gpufleet.agent.layout import Layout
-from gpufleet.agent.runtime import run_as_service
+from gpufleet.agent.actions import claim, lifecycle, release
+from gpufleet.agent.core import trust
+from gpufleet.agent.core.common import OUTPUT_LIMIT, HostError, run
+from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe import logs, toolkits
+from gpufleet.agent.probe import snapshot as probe
+from gpufleet.agent.probe.runtime import run_as_service
 from gpufleet.snapshot.host import Snapshot
 
 NOBODY = "65534"
@@ -183,7 +186,7 @@ def test_nothing_is_written_through_a_users_link_or_into_their_folder(public, gu
     (shared / "link").symlink_to(public)
     give(shared, guest).chmod(0o1777)
     for path in (shared / "link/new", shared / "theirs"):
-        with pytest.raises(Failure, match="nothing is written"), trust.own_folder(path):
+        with pytest.raises(HostError, match="nothing is written"), trust.own_folder(path):
             pass
     with trust.own_folder(shared / "ours/main") as folder:
         (shared / "ours").rename(shared / "moved")
@@ -197,8 +200,8 @@ def test_a_prefix_that_another_user_could_have_made_is_refused(public, guest, pl
     layout.stacks.mkdir(parents=True)
     layout.marker.write_text('{"format": 1, "created_users": ["no-such-victim"]}')
     os.chown(layout.prefix / planted, guest.pw_uid, guest.pw_gid)
-    for change in (release.remove, prefix.reserve):
-        with pytest.raises(Failure, match="cannot be trusted, since daemon owns"):
+    for change in (release.remove, claim.reserve):
+        with pytest.raises(HostError, match="cannot be trusted, since daemon owns"):
             change(layout)
     found = snapshot(prefix=str(layout.prefix), managed=True)
     assert ("cannot be trusted" in found.state.refusal[0], found.installed) == (True, False)
@@ -208,7 +211,7 @@ def test_a_stack_inherits_no_group_from_above(public):
     os.chown(public, 0, 1)
     public.chmod(0o2755)
     layout = Layout(str(public / "prefix"), "root")
-    with prefix.changing(layout):
+    with claim.changing(layout):
         assert {program(folder / "new/python").stat().st_gid for folder in (layout.stacks, layout.scratch)} == {0}
 
 
@@ -217,7 +220,7 @@ def test_a_new_user_is_given_only_the_old_ones_files(public, guest):
     roots = program(public / "roots")
     os.link(roots, work / "hard")
     (work / "soft").symlink_to(public)
-    services._hand_over(work, (2, 2))
+    lifecycle._hand_over(work, (2, 2))
     assert [path.stat().st_uid for path in (work, work / "deep/file", roots, public)] == [2, 2, 0, 0]
 
 

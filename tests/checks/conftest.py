@@ -1,8 +1,8 @@
 import pytest
 
-from tests.paper import PaperFleet, three_hosts
+from tests.fakes import FakeFleet, three_hosts
 
 
 @pytest.fixture
-def paper():
-    return PaperFleet(three_hosts())
+def fake():
+    return FakeFleet(three_hosts())

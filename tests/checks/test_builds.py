@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.paper import GCC, PaperFleet, driver, tooling, unmanaged
+from tests.fakes import GCC, FakeFleet, driver, tooling, unmanaged
 
 LOCK = "/home/ada/.cache/torch_extensions/py310_cu121/ragged_ops/lock"
 BUILDER = [{"pid": 5, "name": "ninja"}]
@@ -49,7 +49,7 @@ def judged(runtime=None, **lock):
     locks = {"locks": [{"path": LOCK, "owner": "ada", "filesystem": "ext4"} | lock]}
     if runtime:
         return unmanaged(runtime, build_locks=locks).said("extensions.locks")
-    return PaperFleet({"h": {"managed": False}}, build_locks=locks).said("extensions.locks")
+    return FakeFleet({"h": {"managed": False}}, build_locks=locks).said("extensions.locks")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_what_torch_2_14_leaves_hangs_an_older_torch_that_shares_the_cache():
 
 @pytest.mark.parametrize(("stack", "status"), [("cu130", "pass"), ("cu128", "fail")])
 def test_a_lock_in_a_stacks_own_cache(stack, status):
-    fleet = PaperFleet({"h": {"device": "cpu", "stack": stack}})
+    fleet = FakeFleet({"h": {"device": "cpu", "stack": stack}})
     snapshot = fleet.snapshots["h"]
     lock = {"path": f"/var/w/torch_extensions/{snapshot.stack.id}/op/lock", "owner": "gpufleet", "filesystem": "xfs"}
     snapshot.build_locks = type(snapshot.build_locks)(locks=[lock])
@@ -101,7 +101,7 @@ def test_a_cache_that_cannot_be_searched_does_not_pass():
     ],
 )
 def test_a_build_that_fails(result, words):
-    fleet = PaperFleet({"h": {}}, driver=driver())
+    fleet = FakeFleet({"h": {}}, driver=driver())
     fleet.snapshots["h"].stack.extensions.ops = ["fused_adam"]
     fleet.results["h", "extension"] = result
     assert words in fleet.only_fault("fail", "h", "extensions.build", deep=True)

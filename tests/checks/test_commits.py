@@ -6,7 +6,7 @@ import pytest
 
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.models import ModelState
-from tests.paper import COMMIT, WORKER, PaperFleet
+from tests.fakes import COMMIT, WORKER, FakeFleet
 
 REF, OTHER = ModelRef("org/model", "main"), "b" * 40
 
@@ -14,7 +14,7 @@ REF, OTHER = ModelRef("org/model", "main"), "b" * 40
 @pytest.fixture
 def fleet():
     hosts = {name: {"device": "cpu", "fastchat_workers": [dict(WORKER)]} for name in "abc"}
-    return PaperFleet({"ctl": {"fastchat_controller": {}}} | hosts)
+    return FakeFleet({"ctl": {"fastchat_controller": {}}} | hosts)
 
 
 def lose(fleet, name, commit=None):

@@ -4,7 +4,7 @@ from gpufleet.errors import UsageError
 from gpufleet.report.reference import reference
 from gpufleet.validation.findings import all_well
 from gpufleet.validation.registry import load_checks, select_checks
-from tests.paper import WORKER, PaperFleet, bare, driver, sized, three_hosts
+from tests.fakes import WORKER, FakeFleet, bare, driver, sized, three_hosts
 from tests.support import ROOT
 
 SITE_CHECK = """
@@ -12,7 +12,7 @@ from gpufleet.validation import check, fail
 
 @check({id!r})
 def site(host):
-    yield fail({message}, fix="Mend it.")
+    yield fail({message}, fix="Fix it.")
 """
 
 
@@ -26,7 +26,7 @@ def test_every_check_passes_on_a_healthy_fleet():
     hosts = three_hosts() | {"gpu": {"mii": [WORKER | {"gpu_count": 2}]}}
     hosts["one"]["fastchat_workers"].append({"name": "e", "model": "org/encoder", "task": "embed"})
     switched = {"fabric_manager": {"running": True, "version": "580.95.05"}}
-    fleet = PaperFleet(hosts, driver=driver([0, 0], nvlinks=[True] * 12), models=sized(), nvidia=switched)
+    fleet = FakeFleet(hosts, driver=driver([0, 0], nvlinks=[True] * 12), models=sized(), nvidia=switched)
     fleet.groups = {"nodes": ["one", "two"]}
     findings = fleet.findings(deep=True)
     assert {finding.check for finding in findings if finding.status == "pass"} == set(load_checks(ROOT))
@@ -42,53 +42,53 @@ def test_the_reference_page_is_not_stale():
 
 
 @pytest.mark.parametrize("host", ["ctl", "one"])
-def test_a_silent_host_is_one_finding(paper, host):
-    del paper.snapshots[host]
-    paper.only_fault("fail", host, "host.reachable")
+def test_a_silent_host_is_one_finding(fake, host):
+    del fake.snapshots[host]
+    fake.only_fault("fail", host, "host.reachable")
 
 
-def test_a_host_that_was_never_deployed_is_one_finding(paper):
-    paper.snapshots["two"] = bare(3)
-    paper.results["two", "ts", "java"] = {"error": "cannot run java"}
-    assert "invoke deploy --limit two" in paper.only_fault("fail", "two", "stack.packages")
+def test_a_host_that_was_never_deployed_is_one_finding(fake):
+    fake.snapshots["two"] = bare(3)
+    fake.results["two", "ts", "java"] = {"error": "cannot run java"}
+    assert "invoke deploy --limit two" in fake.only_fault("fail", "two", "stack.packages")
 
 
-def test_a_host_that_cannot_take_its_plan_is_one_finding(paper):
-    paper.hosts["one"]["device"] = "cuda"
-    assert "no usable GPU" in paper.only_fault("fail", "one", "driver.module")
+def test_a_host_that_cannot_take_its_plan_is_one_finding(fake):
+    fake.hosts["one"]["device"] = "cuda"
+    assert "no usable GPU" in fake.only_fault("fail", "one", "driver.module")
 
 
-def test_two_causes_are_two_failures(paper):
-    paper.stop("one", "w")
-    paper.stop("two", "ts")
-    assert [finding.host for finding in paper.findings() if finding.status == "fail"] == ["one", "two"]
+def test_two_causes_are_two_failures(fake):
+    fake.stop("one", "w")
+    fake.stop("two", "ts")
+    assert [finding.host for finding in fake.findings() if finding.status == "fail"] == ["one", "two"]
 
 
-def test_narrowing_does_not_hide_the_cause(paper):
-    paper.stop("ctl", "fastchat-controller")
-    paper.only_fault("fail", "ctl", "service.running", only="fastchat.registry")
-    assert "ctl, which it depends on" in paper.only_fault("fail", "one", "fastchat.controller", limit=["one"])
-    assert all_well(paper.findings(only="host.disk"), strict=True)
+def test_narrowing_does_not_hide_the_cause(fake):
+    fake.stop("ctl", "fastchat-controller")
+    fake.only_fault("fail", "ctl", "service.running", only="fastchat.registry")
+    assert "ctl, which it depends on" in fake.only_fault("fail", "one", "fastchat.controller", limit=["one"])
+    assert all_well(fake.findings(only="host.disk"), strict=True)
 
 
-def test_a_part_that_was_not_read_never_passes(paper):
-    paper.snapshots["one"].errors = {"disks": "no result within 21 s"}
-    paper.only_fault("unknown", "one", "host.disk")
-    assert all_well(paper.findings(), strict=False)
-    assert not all_well(paper.findings(), strict=True)
+def test_a_part_that_was_not_read_never_passes(fake):
+    fake.snapshots["one"].errors = {"disks": "no result within 21 s"}
+    fake.only_fault("unknown", "one", "host.disk")
+    assert all_well(fake.findings(), strict=False)
+    assert not all_well(fake.findings(), strict=True)
 
 
-def test_an_ignored_check_is_skipped(paper):
-    paper.snapshots["one"].disks[0].free = 0
-    paper.hosts["one"]["ignore_checks"] = ["host.disk", "driver.persistence"]
-    assert [finding.status for finding in paper.findings(["one"], "host.disk")] == ["skip"]
+def test_an_ignored_check_is_skipped(fake):
+    fake.snapshots["one"].disks[0].free = 0
+    fake.hosts["one"]["ignore_checks"] = ["host.disk", "driver.persistence"]
+    assert [finding.status for finding in fake.findings(["one"], "host.disk")] == ["skip"]
 
 
-def test_a_host_in_maintenance_is_skipped_and_not_missed(paper):
-    paper.hosts["one"]["maintenance"] = True
-    del paper.snapshots["one"]
-    assert {finding.status for finding in paper.findings(["one"])} == {"skip"}
-    assert all_well(paper.findings(), strict=True)
+def test_a_host_in_maintenance_is_skipped_and_not_missed(fake):
+    fake.hosts["one"]["maintenance"] = True
+    del fake.snapshots["one"]
+    assert {finding.status for finding in fake.findings(["one"])} == {"skip"}
+    assert all_well(fake.findings(), strict=True)
 
 
 def test_only_takes_ids_and_prefixes():
@@ -99,13 +99,11 @@ def test_only_takes_ids_and_prefixes():
 
 
 def test_a_workspace_adds_checks(tmp_path):
-    assert (
-        PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path)).only_fault("fail", "h", "site.rack")[0] == "h"
-    )
+    assert FakeFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path)).only_fault("fail", "h", "site.rack")[0] == "h"
 
 
 def test_a_check_that_raises_is_unknown(tmp_path):
-    fleet = PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="1 / 0"))
+    fleet = FakeFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="1 / 0"))
     assert "ZeroDivisionError" in fleet.only_fault("unknown", "h", "site.rack")
 
 
@@ -123,7 +121,7 @@ def test_a_check_that_does_not_yield_findings(tmp_path, statement, status):
     (tmp_path / "checks/site.py").write_text(
         SITE_CHECK.format(id="site.x", message="1").partition("yield")[0] + statement
     )
-    PaperFleet({"h": {"device": "cpu"}}, tmp_path).only_fault(status, "h", "site.x")
+    FakeFleet({"h": {"device": "cpu"}}, tmp_path).only_fault(status, "h", "site.x")
 
 
 def test_checks_that_need_each_other_are_an_error(tmp_path):
@@ -136,5 +134,5 @@ def test_checks_that_need_each_other_are_an_error(tmp_path):
 
 
 def test_a_sites_finding_becomes_text_and_shows_no_token(tmp_path):
-    fleet = PaperFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="['hf_' + 'x' * 30]"))
+    fleet = FakeFleet({"h": {"device": "cpu"}}, with_site_check(tmp_path, message="['hf_' + 'x' * 30]"))
     assert fleet.only_fault("fail", "h", "site.rack").startswith("['hf_***']")

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from gpufleet.agent.kernel import in_container
-from tests.lab.gpus import EIGHT_A100S, build_driver, dmesg, machine, on_card
+from gpufleet.agent.probe.kernel import in_container
+from tests.lab.gpus import EIGHT_A100S, build_driver, dmesg, machine, on_gpu
 from tests.support import Workspace
 
 XID = "[ 5123.4] NVRM: Xid (PCI:0000:{}:00): {}, pid=7, name=python, something happened\n"
@@ -42,7 +42,7 @@ def examine(tmp_path_factory):
 def spoiled(*faults):
     text = EIGHT_A100S
     for index, line in enumerate(faults):
-        text = on_card(text, index, line)
+        text = on_gpu(text, index, line)
     return text
 
 
@@ -65,7 +65,7 @@ def test_a_healthy_machine(examine):
     assert checks(found["pass"]) == {"host.reachable", *hardware}
 
 
-def test_what_a_card_does_not_support_is_skipped(examine):
+def test_what_a_gpu_does_not_support_is_skipped(examine):
     found = examine(machine("550.54.15", "RTX 4090"))
     assert found.keys() == {"pass", "skip"}
     assert {"driver.persistence", "gpu.throttle", "gpu.links"} <= checks(found["skip"])
@@ -83,12 +83,12 @@ FAULTY = spoiled(
 )
 
 
-def test_each_fault_is_named_with_its_card(examine):
+def test_each_fault_is_named_with_its_gpu(examine):
     found = examine(FAULTY, XID.format("07", 48) + XID.format("0f", 109) + XID.format("ff", 79))
     assert found["fail"] == [
         "gpu.health: GPU 0: 3 uncorrected ECC errors; Xid 48 (uncorrectable memory error) in the kernel log",
         "gpu.health: GPU 1: bad memory waits for a reset to be taken out of use",
-        "gpu.health: GPU 2: a memory row could not be remapped, so the card must be replaced",
+        "gpu.health: GPU 2: a memory row could not be remapped, so the GPU must be replaced",
         "gpu.health: GPU 7: GPU is lost; Xid 79 (it fell off the bus) in the kernel log",
         "gpu.throttle: GPU 3 is held back by hardware slowdown, overheating",
         "gpu.links: GPU 4 has 8 of 16 PCIe lanes",
@@ -99,7 +99,7 @@ def test_each_fault_is_named_with_its_card(examine):
     ]
 
 
-def test_nvlinks_that_are_down_with_no_lost_card_to_explain_it(examine):
+def test_nvlinks_that_are_down_with_no_lost_gpu_to_explain_it(examine):
     assert examine(spoiled("nvlinks 10 of 12"))["fail"] == ["gpu.links: GPU 0 has 10 of 12 NVLinks up"]
 
 
@@ -107,7 +107,7 @@ def test_the_inventory_overrides_thresholds(examine):
     thresholds = {"ecc_errors": 3, "throttle_bits": 0x80, "pcie_lanes": 8, "nvlinks": 10, "fatal_xids": [], "gpus": 9}
     hardware = spoiled("ecc_uncorrected 3", "throttle 0x48", "lanes 8 of 16", "nvlinks 10 of 12")
     found = examine(hardware, XID.format("07", 48), thresholds=thresholds)
-    assert found["fail"] == ["gpu.count: the driver lists 8 cards, but the inventory expects 9"]
+    assert found["fail"] == ["gpu.count: the driver lists 8 GPUs, but the inventory expects 9"]
 
 
 def test_xids_from_before_the_driver_was_loaded_again_do_not_count(examine):
@@ -140,7 +140,7 @@ def test_what_cannot_be_read_is_unknown_and_costs_nothing_else(examine):
 def test_a_driver_that_is_slow_to_start_gets_longer(examine):
     found = examine(EIGHT_A100S + "init_seconds 22\n")
     assert found.keys() == {"pass", "skip"}
-    assert "gpu.count: the driver lists 8 cards" in found["pass"]
+    assert "gpu.count: the driver lists 8 GPUs" in found["pass"]
 
 
 def test_a_driver_that_hangs_as_a_whole(examine):
@@ -153,4 +153,4 @@ def test_a_driver_that_hangs_as_a_whole(examine):
 def test_a_fatal_xid_shows_even_where_nvml_does_not_start(examine, error):
     found = examine(EIGHT_A100S.replace("\ninit_error 0", f"\ninit_error {error}"), XID.format("07", 79), timeout=6)
     assert checks(found["fail"]) == {"gpu.health"}
-    assert "gpu.health: the card at 0000:07:00: Xid 79 (it fell off the bus) in the kernel log" in found["fail"]
+    assert "gpu.health: the GPU at 0000:07:00: Xid 79 (it fell off the bus) in the kernel log" in found["fail"]

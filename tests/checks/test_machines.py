@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from gpufleet.agent.kernel_log import xids_in
-from gpufleet.agent.xids import KINDS
+from gpufleet.agent.probe.kernel_log import xids_in
+from gpufleet.agent.probe.xids import KINDS
 from gpufleet.diagnosis import diagnose_text
-from tests.lab.gpus import MACHINES, build_driver, on_all_cards, on_card, without_card
-from tests.paper import TORCHSERVE, PaperFleet, plan_of, sized, tooling, unmanaged, workers
+from tests.fakes import TORCHSERVE, FakeFleet, plan_of, sized, tooling, unmanaged, workers
+from tests.lab.gpus import MACHINES, build_driver, on_all_gpus, on_gpu, without_gpu
 from tests.support import run
 
 READ = """\
@@ -59,7 +59,7 @@ class Machine:
 
     def placed(self, *wanted, **data):
         plan = self.plan(*wanted, **data)
-        return [[card.index for card in one.cards] for one in plan.services[1:]] if plan.release else None
+        return [[gpu.index for gpu in one.gpus] for one in plan.services[1:]] if plan.release else None
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +88,9 @@ def test_no_healthy_machine_fails_and_each_that_can_serve_is_placed(machine, nam
         assert "MIG" in real.plan().problems[0].fix
     else:
         assert real.placed() == [[int(name == "rtx-3090-and-p400")]]
-        served = PaperFleet({"h": workers({})}, models=SMALL, **real.snapshot)
-        for card in served.snapshots["h"].driver.cards:
-            card.used_mib = min(card.used_mib, 4000)  # the model is a small one
+        served = FakeFleet({"h": workers({})}, models=SMALL, **real.snapshot)
+        for gpu in served.snapshots["h"].driver.gpus:
+            gpu.used_mib = min(gpu.used_mib, 4000)  # the model is a small one
         assert [one for one in served.findings(only="driver,gpu", deep=True) if one.status in ("fail", "unknown")] == []
 
 
@@ -101,26 +101,26 @@ def test_every_machine_names_its_source():
 
 def test_the_reserve_is_neither_in_use_nor_room(machine):
     real = machine(H100)
-    assert [real.driver["cards"][0][key] for key in ("total_mib", "reserved_mib", "used_mib")] == [81559, 479, 0]
+    assert [real.driver["gpus"][0][key] for key in ("total_mib", "reserved_mib", "used_mib")] == [81559, 479, 0]
     assert "has room for 79.2 GiB" in real.plan().notes[0].message
-    assert machine(T4.replace("515.105.01", "470.256.02")).driver["cards"][0]["used_mib"] == 388 + 27
+    assert machine(T4.replace("515.105.01", "470.256.02")).driver["gpus"][0]["used_mib"] == 388 + 27
 
 
 def test_a_gpu_with_no_memory_of_its_own(machine):
-    real = machine(on_card(MACHINES["rtx-3060"], 0, "total_mib 0"))
-    assert (real.said("fail", "unknown"), real.driver["cards"][0]["total_mib"] > 0) == ([], True)
+    real = machine(on_gpu(MACHINES["rtx-3060"], 0, "total_mib 0"))
+    assert (real.said("fail", "unknown"), real.driver["gpus"][0]["total_mib"] > 0) == ([], True)
 
 
 @pytest.mark.parametrize("version", ["470.256.02", "535.54.03", "535.98", "535.104.05", "590.48.01"])
 def test_each_drivers_records_of_processes(machine, version):
-    text = on_card(T4, 0, *(f"process 400000{number} {number}00 python" for number in (1, 2, 3)))
-    found = machine(text.replace("515.105.01", version)).driver["cards"][0]["processes"]
+    text = on_gpu(T4, 0, *(f"process 400000{number} {number}00 python" for number in (1, 2, 3)))
+    found = machine(text.replace("515.105.01", version)).driver["gpus"][0]["processes"]
     assert [(one["pid"], one["mib"]) for one in found] == [(4000001, 100), (4000002, 200), (4000003, 300)]
 
 
 @pytest.mark.parametrize("line", ["process 4000009 160 python", "used_mib 11000"])
 def test_a_desktop_with_a_job_on_it_is_not_free(machine, line):
-    assert machine(on_card(MACHINES["rtx-4000-ada-browser"], 0, line)).placed() is None
+    assert machine(on_gpu(MACHINES["rtx-4000-ada-browser"], 0, line)).placed() is None
 
 
 @pytest.mark.parametrize("name", ["h100-sxm-cloud", "h100-hgx", "b200-hgx", "h100-container"])
@@ -128,24 +128,24 @@ def test_a_desktop_with_a_job_on_it_is_not_free(machine, line):
     ("fabric", "words"), [("1 0", "is not started"), ("2 0", "is in progress"), ("3 23", "(Insufficient Resources)")]
 )
 def test_a_gpu_on_which_cuda_cannot_start(machine, name, fabric, words):
-    real = machine(on_all_cards(MACHINES[name], f"fabric {fabric}"))
+    real = machine(on_all_gpus(MACHINES[name], f"fabric {fabric}"))
     assert re.match(f"fail driver.fabric-manager: CUDA cannot start on GPU 0.*{re.escape(words)}", real.fault())
     assert (real.placed(), real.placed({"gpus": [0]})) == (None, None)
-    PaperFleet({"h": workers({})}, **real.snapshot).only_fault("fail", "h", "driver.fabric-manager", only="driver,gpu")
+    FakeFleet({"h": workers({})}, **real.snapshot).only_fault("fail", "h", "driver.fabric-manager", only="driver,gpu")
 
 
 @pytest.mark.parametrize("version", ["535.216.03", "550.54.15"])
 def test_the_fabric_is_read_from_older_drivers(machine, version):
-    assert "in progress" in machine(on_card(H100.replace("590.48.01", version), 0, "fabric 2 0")).fault()
+    assert "in progress" in machine(on_gpu(H100.replace("590.48.01", version), 0, "fabric 2 0")).fault()
 
 
 def test_the_status_of_a_gpu_that_has_no_fabric_means_nothing(machine):
-    assert machine(on_card(H100, 0, "fabric 0 999", "nvlinks 0 of 18")).said("fail", "warn", "unknown") == []
+    assert machine(on_gpu(H100, 0, "fabric 0 999", "nvlinks 0 of 18")).said("fail", "warn", "unknown") == []
 
 
 def test_a_fabric_that_cannot_be_read_does_not_pass(machine):
-    assert machine(on_card(H100, 0, "error Fabric 999")).fault().startswith("unknown driver.fabric-manager")
-    assert machine(on_card(T4, 0, "error Fabric 999")).said("fail", "unknown") == []
+    assert machine(on_gpu(H100, 0, "error Fabric 999")).fault().startswith("unknown driver.fabric-manager")
+    assert machine(on_gpu(T4, 0, "error Fabric 999")).said("fail", "unknown") == []
 
 
 def test_a100s_beside_nvswitches_need_fabric_manager_too(machine):
@@ -155,7 +155,7 @@ def test_a100s_beside_nvswitches_need_fabric_manager_too(machine):
 
 
 def test_a_b200_without_fabric_manager(machine):
-    real = machine(on_all_cards(MACHINES["b200-hgx"], "fabric 2 0"))
+    real = machine(on_all_gpus(MACHINES["b200-hgx"], "fabric 2 0"))
     real.nvidia["fabric_manager"] = {"running": False, "version": None}
     assert re.match("(?s)fail driver.fabric-manager: Fabric Manager is not installed.*nvlsm.*ib_umad", real.fault())
 
@@ -163,7 +163,7 @@ def test_a_b200_without_fabric_manager(machine):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("recovery 1", "needs a reset\nStop what runs there, and reset the card: nvidia-smi -r -i 0."),
+        ("recovery 1", "needs a reset\nStop what runs there, and reset the GPU: nvidia-smi -r -i 0."),
         ("recovery 2", "needs a reboot\nStop what runs there, and reboot"),
         ("recovery 4", "needs a reset"),
         ("recovery 7", "needs a reboot"),
@@ -173,36 +173,36 @@ def test_a_b200_without_fabric_manager(machine):
     ],
 )
 def test_what_the_driver_holds_against_a_gpu(machine, line, words):
-    real = machine(on_card(HGX, 0, line))
+    real = machine(on_gpu(HGX, 0, line))
     assert real.fault().startswith("fail gpu.health: GPU 0: ")
     assert (words in real.fault(), real.placed()) == (True, [[1]])
 
 
 def test_draining_peers_is_a_warning_and_no_pass(machine):
-    real = machine(on_card(H100, 0, "recovery 3"))
+    real = machine(on_gpu(H100, 0, "recovery 3"))
     assert [text[:10] for text in real.said("warn", "fail")] == ["gpu.health"]
     assert not [text for text in real.said("pass") if text.startswith("gpu.health")]
 
 
 def test_a_slowdown_that_passes_with_a_change_of_clocks(machine):
-    assert machine(on_card(H100, 0, "throttle_once 0x8")).said("fail") == []
-    assert "hardware slowdown" in machine(on_card(H100, 0, "throttle 0x8")).fault()
+    assert machine(on_gpu(H100, 0, "throttle_once 0x8")).said("fail") == []
+    assert "hardware slowdown" in machine(on_gpu(H100, 0, "throttle 0x8")).fault()
 
 
 def test_an_exclusive_gpu_gets_one_process(machine):
-    exclusive, shared = on_card(H100, 0, "compute_mode 3"), {"share_gpus": True}
+    exclusive, shared = on_gpu(H100, 0, "compute_mode 3"), {"share_gpus": True}
     real = machine(exclusive)
     assert (real.placed(shared), real.placed(shared, shared)) == ([[0]], None)
     assert "admits one process" in real.plan(shared | {"gpus": [0]}, shared | {"gpus": [0]}).problems[0].message
     two = TORCHSERVE | {"models": dict.fromkeys("ab", TORCHSERVE["models"]["m"])}
     assert "admits one process" in plan_of({"torchserve": [two]}, **real.snapshot).problems[0].message
-    taken = machine(on_card(exclusive, 0, "process 4000001 500 python"))
+    taken = machine(on_gpu(exclusive, 0, "process 4000001 500 python"))
     assert (taken.placed(shared), taken.placed({"gpus": [0]})) == (None, None)
-    served = machine(on_card(exclusive, 0, "process 4000001 30 nvidia-cuda-mps-server"))
+    served = machine(on_gpu(exclusive, 0, "process 4000001 30 nvidia-cuda-mps-server"))
     assert served.placed(shared, shared) == [[0], [0]]
 
 
-NO_ACTION = on_all_cards(HGX, "recovery -1")
+NO_ACTION = on_all_gpus(HGX, "recovery -1")
 FATAL_LINES = [
     *(xid(number) for kind in KINDS if kind.fatal and not kind.only_if for number in kind.numbers),
     xid(149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 14 (0x0215c5c6 0x00000000)"),
@@ -233,7 +233,7 @@ def test_validate_and_diagnose_agree_on_every_xid(machine):
 
 def test_a_gpu_that_was_reset_since_is_well_again(machine):
     log = xid(119) + action("GPU Reset Required", seconds=901)
-    assert "nvidia-smi -r -i 0" in machine(on_card(HGX, 0, "recovery 1"), log).fault()
+    assert "nvidia-smi -r -i 0" in machine(on_gpu(HGX, 0, "recovery 1"), log).fault()
     real = machine(HGX, log)
     assert (real.said("fail", "warn"), real.placed()) == ([], [[0]])
     assert any("GPU 0 is well again after Xid 119" in text for text in real.said("pass"))
@@ -253,7 +253,7 @@ def test_a_recovery_in_the_log_counts_for_its_gpu_and_what_came_before(machine, 
     assert "GPU 0: Xid 119" in real.fault()
 
 
-def test_what_a_reset_does_not_mend_stays(machine):
+def test_what_a_reset_does_not_fix_stays(machine):
     for line in (xid(79), action("Node Reboot Required", 2)):
         assert "reboot" in machine(HGX, line).fault()
     assert "Xid 31" in machine(HGX, xid(31)).fault(thresholds={"fatal_xids": [31]})
@@ -268,12 +268,12 @@ def test_a_fatal_sxid_counts_until_fabric_manager_is_started_again(machine):
     assert real.said("fail") == []
 
 
-def cards_of(name, *lines, host=""):
+def gpus_of(name, *lines, host=""):
     """As many copies of that machine's first GPU as there are lines, each with its own."""
     head, first, *_ = MACHINES[name].split("\ngpu ")
     text = "\ngpu ".join([re.sub(r"(?m)^host .*", "", head) + f"\nhost {host}" * bool(host), *[first] * len(lines)])
     for index, line in enumerate(lines):
-        text = on_card(text, index, f"uuid GPU-{index:036}", f"pci 00000000:{index + 1:02X}:00.0", *line.split(";"))
+        text = on_gpu(text, index, f"uuid GPU-{index:036}", f"pci 00000000:{index + 1:02X}:00.0", *line.split(";"))
     return text
 
 
@@ -288,30 +288,30 @@ def lanes(*counts):
 @pytest.mark.parametrize(
     ("text", "fails", "warns"),
     [
-        (cards_of("t4-cloud", *lanes(8, 8, 8, 8)), None, "each of GPU 0,1,2,3 has 8 of 16 PCIe lanes"),
-        (on_card(HGX, 5, "lanes 8 of 16"), "GPU 5 has 8 of 16 PCIe lanes", None),
-        (cards_of("t4-cloud", *lanes(8, 8, 4, 8)), "GPU 2 has 4 of 16", "each of GPU 0,1,3 has 8"),
-        (cards_of("l40s-cloud", *lanes(16, 4)), "GPU 1 has 4 of 16", None),
-        (cards_of("l40s-cloud", *lanes(16, 16, 8, 8)), None, "each of GPU 2,3 has 8"),
-        (cards_of("rtx-3090-vm", *lanes(16, 4)), None, "GPU 1 has 4 of 16"),
-        (cards_of("rtx-3090-vm", *lanes(*[16] * 7, 8)), "GPU 7 has 8 of 16", None),
-        (cards_of("l40s-cloud", "lanes 16 of 16", "lanes 8 of 8"), None, "GPU 1 is in a slot of 8"),
-        (on_card(HGX, 3, "nvlinks 17 of 18"), "GPU 3 has 17 of 18 NVLinks up", None),
-        (on_all_cards(HGX, "nvlinks 0 of 18"), "each of GPU 0,1,2,3,4,5,6,7 has 0 of 18", None),
-        (on_all_cards(HGX, "nvlinks 0 of 0"), "has 0 NVLinks up", None),
-        (on_all_cards(HGX, "nvlinks 14 of 18"), None, "has 14 of 18"),
-        (on_card(H100, 0, "nvlinks 0 of 18"), "GPU 0 has 0 of 18", None),
-        (on_all_cards(OLD_HGX, "nvlinks 0 of 12"), "has 0 of 12", None),
-        (cards_of("a100-hgx", *links(12, 12, 0, 0, of=12)), "each of GPU 2,3 has 0 of 12", None),
-        (cards_of("a100-pcie", *links(12, 12, 0, 0, of=12)), None, None),
-        (cards_of("a100-pcie", *links(8, 8, 8, 0, of=12)), "GPU 3 has 0 of 12", None),
-        (cards_of("h100-nvl", *links(12, 12, 0, of=18)), None, None),
-        (cards_of("h100-nvl", *links(12, 12, 12, 8, of=18)), "GPU 3 has 8 of 18", None),
-        (cards_of("v100-pair", *links(6, 6, 5, 5, of=6)), "each of GPU 2,3 has 5 of 6", None),
-        (cards_of("v100-pair", *links(4, 4, 5, 5, of=6)), None, "each of GPU 0,1 has 4 of 6"),
-        (cards_of("a100-hgx", "mig 1", *links(0, 8, 12, of=12), host="nvswitch"), None, None),
-        (on_card(HGX, 2, "fabric 3 0 2"), "GPU 2 reports its NVLink fabric as unhealthy", None),
-        (on_card(HGX, 2, "fabric 3 0 3"), None, "GPU 2 reports its NVLink fabric as limited"),
+        (gpus_of("t4-cloud", *lanes(8, 8, 8, 8)), None, "each of GPU 0,1,2,3 has 8 of 16 PCIe lanes"),
+        (on_gpu(HGX, 5, "lanes 8 of 16"), "GPU 5 has 8 of 16 PCIe lanes", None),
+        (gpus_of("t4-cloud", *lanes(8, 8, 4, 8)), "GPU 2 has 4 of 16", "each of GPU 0,1,3 has 8"),
+        (gpus_of("l40s-cloud", *lanes(16, 4)), "GPU 1 has 4 of 16", None),
+        (gpus_of("l40s-cloud", *lanes(16, 16, 8, 8)), None, "each of GPU 2,3 has 8"),
+        (gpus_of("rtx-3090-vm", *lanes(16, 4)), None, "GPU 1 has 4 of 16"),
+        (gpus_of("rtx-3090-vm", *lanes(*[16] * 7, 8)), "GPU 7 has 8 of 16", None),
+        (gpus_of("l40s-cloud", "lanes 16 of 16", "lanes 8 of 8"), None, "GPU 1 is in a slot of 8"),
+        (on_gpu(HGX, 3, "nvlinks 17 of 18"), "GPU 3 has 17 of 18 NVLinks up", None),
+        (on_all_gpus(HGX, "nvlinks 0 of 18"), "each of GPU 0,1,2,3,4,5,6,7 has 0 of 18", None),
+        (on_all_gpus(HGX, "nvlinks 0 of 0"), "has 0 NVLinks up", None),
+        (on_all_gpus(HGX, "nvlinks 14 of 18"), None, "has 14 of 18"),
+        (on_gpu(H100, 0, "nvlinks 0 of 18"), "GPU 0 has 0 of 18", None),
+        (on_all_gpus(OLD_HGX, "nvlinks 0 of 12"), "has 0 of 12", None),
+        (gpus_of("a100-hgx", *links(12, 12, 0, 0, of=12)), "each of GPU 2,3 has 0 of 12", None),
+        (gpus_of("a100-pcie", *links(12, 12, 0, 0, of=12)), None, None),
+        (gpus_of("a100-pcie", *links(8, 8, 8, 0, of=12)), "GPU 3 has 0 of 12", None),
+        (gpus_of("h100-nvl", *links(12, 12, 0, of=18)), None, None),
+        (gpus_of("h100-nvl", *links(12, 12, 12, 8, of=18)), "GPU 3 has 8 of 18", None),
+        (gpus_of("v100-pair", *links(6, 6, 5, 5, of=6)), "each of GPU 2,3 has 5 of 6", None),
+        (gpus_of("v100-pair", *links(4, 4, 5, 5, of=6)), None, "each of GPU 0,1 has 4 of 6"),
+        (gpus_of("a100-hgx", "mig 1", *links(0, 8, 12, of=12), host="nvswitch"), None, None),
+        (on_gpu(HGX, 2, "fabric 3 0 2"), "GPU 2 reports its NVLink fabric as unhealthy", None),
+        (on_gpu(HGX, 2, "fabric 3 0 3"), None, "GPU 2 reports its NVLink fabric as limited"),
     ],
     ids=lambda value: "" if value and "\n" in value else None,
 )
@@ -335,14 +335,14 @@ def with_p400(text, *lines):
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 @pytest.mark.parametrize("name", ["h100-sxm-cloud", "rtx-4080-super-kde"])
-def test_a_display_card_decides_no_stack(machine, name, device):
+def test_a_display_gpu_decides_no_stack(machine, name, device):
     real = machine(with_p400(MACHINES[name]))
     stack = real.plan(device=device).stack
     assert (stack.lock.name, stack.build.accelerator, len(stack.build.architectures)) == ("cu130", "cuda", 1)
     assert (real.placed(device=device), real.placed({}, {}, device=device)) == ([[0]], None)
 
 
-def test_a_display_card_decides_no_verdict_until_a_service_names_it(machine):
+def test_a_display_gpu_decides_no_verdict_until_a_service_names_it(machine):
     real = machine(with_p400(H100, "lanes 1 of 16", "throttle 0x8", "recovery -1"), xid(119, bus="21"))
     assert real.said("fail", "warn", "unknown") == []
     assert unmanaged(tooling(architectures=[(9, 0)]), **real.snapshot).said("gpu.arch").startswith("pass")
@@ -353,30 +353,30 @@ def test_a_display_card_decides_no_verdict_until_a_service_names_it(machine):
     assert real.plan({"gpus": [0]}, {"gpus": [1]}).problems[0].check == "gpu.arch"
 
 
-def test_a_display_card_neither_hides_a_loss_nor_is_missed(machine):
-    fleet = PaperFleet({"h": workers({})}, **machine(with_p400(HGX)).snapshot)
-    cards = fleet.snapshots["h"].driver.cards
-    for fleet.snapshots["h"].driver.cards, status in ((cards[:8], "pass"), ([*cards[:7], cards[8]], "fail")):
+def test_a_display_gpu_neither_hides_a_loss_nor_is_missed(machine):
+    fleet = FakeFleet({"h": workers({})}, **machine(with_p400(HGX)).snapshot)
+    gpus = fleet.snapshots["h"].driver.gpus
+    for fleet.snapshots["h"].driver.gpus, status in ((gpus[:8], "pass"), ([*gpus[:7], gpus[8]], "fail")):
         for fleet.hosts["h"]["thresholds"] in ({}, {"gpus": 8}):
             assert fleet.said("gpu.count").startswith(status)
 
 
-def test_a_display_card_that_the_driver_does_not_run(machine):
+def test_a_display_gpu_that_the_driver_does_not_run(machine):
     real = machine(H100)
     real.nvidia |= {"cards_on_bus": ["0000:00:09.0", "0000:21:00.0"], "old_displays": ["0000:21:00.0"]}
     assert real.said("fail") == []
 
 
-def test_only_named_cards_decide_the_stack(machine):
+def test_only_named_gpus_decide_the_stack(machine):
     real = machine(with_p400(H100, "total_mib 24576", "display 0"))
     assert (real.plan().problems[0].check, real.plan({"gpus": [0]}).stack.lock.name) == ("gpu.arch", "cu130")
-    fleet = PaperFleet({"h": workers({"gpus": [0]})}, models=SMALL, **real.snapshot)
+    fleet = FakeFleet({"h": workers({"gpus": [0]})}, models=SMALL, **real.snapshot)
     assert [one for one in fleet.findings(only="gpu", deep=True) if one.status in ("fail", "unknown")] == []
 
 
 def test_ids_that_now_mean_other_gpus_stop_a_deploy(machine):
-    fleet = PaperFleet({"h": workers({"gpus": [1]})}, models=SMALL, **machine(HGX).snapshot)
-    left = machine(without_card(HGX, 0)).driver
+    fleet = FakeFleet({"h": workers({"gpus": [1]})}, models=SMALL, **machine(HGX).snapshot)
+    left = machine(without_gpu(HGX, 0)).driver
     fleet.snapshots["h"].driver = type(fleet.snapshots["h"].driver).model_validate(left)
     assert "the GPU 1 that it was deployed on is now GPU 0" in fleet.changes("h").refusals()[0].message
     fleet.only_fault("fail", "h", "gpu.count")
@@ -389,7 +389,7 @@ def test_ids_that_now_mean_other_gpus_stop_a_deploy(machine):
     [["recovery 1"], ["ecc_uncorrected 2"], ["remap 0 1"], ["throttle 0x40"], ["fabric 2 0"], ["compute_mode 2"]],
 )
 def test_a_renter_is_sent_to_the_provider(machine, lines):
-    fault = machine(on_card(MACHINES["h100-container"], 0, *lines)).fault()
+    fault = machine(on_gpu(MACHINES["h100-container"], 0, *lines)).fault()
     assert ("Ask the machine's provider to" in fault, re.search("nvidia-smi|systemctl|sudo", fault)) == (True, None)
 
 
@@ -404,16 +404,16 @@ def test_a_renter_of_a100s(machine):
     real = machine(text)
     assert any("Xids are not examined" in one for one in real.said("skip"))
     assert [one.fix[:31] for one in real.findings() if one.status == "warn"] == ["Only the machine's provider can"]
-    assert machine(on_all_cards(text, "nvlinks 0 of 12")).fault().startswith("fail driver.fabric-manager")
+    assert machine(on_all_gpus(text, "nvlinks 0 of 12")).fault().startswith("fail driver.fabric-manager")
     assert real.plan(stack="cu130").problems[0].fix.startswith("Rent a machine with driver 580")
-    others = machine(on_card(text, 0, "hidden 1"))
+    others = machine(on_gpu(text, 0, "hidden 1"))
     assert (others.said("fail", "unknown"), others.placed()) == ([], [[1]])
 
 
 def test_a_service_in_a_container_cannot_be_traced(machine):
-    fleet = PaperFleet({"h": workers({})}, models=SMALL, **machine(MACHINES["h100-container"]).snapshot)
-    card = fleet.snapshots["h"].driver.cards[0]
-    card.processes = []
+    fleet = FakeFleet({"h": workers({})}, models=SMALL, **machine(MACHINES["h100-container"]).snapshot)
+    gpu = fleet.snapshots["h"].driver.gpus[0]
+    gpu.processes = []
     assert fleet.said("gpu.ids").startswith("skip")
-    card.used_mib = 0
+    gpu.used_mib = 0
     assert fleet.said("gpu.ids").startswith("unknown")

@@ -1,13 +1,13 @@
 import pytest
 
-from tests.paper import PaperFleet, driver, sized, workers
+from tests.fakes import FakeFleet, driver, sized, workers
 
 STUCK = {"stage": "join", "fault": "timed out"}
 
 
 @pytest.fixture
 def fleet():
-    return PaperFleet({name: {} for name in "abcd"}, driver=driver())
+    return FakeFleet({name: {} for name in "abcd"}, driver=driver())
 
 
 def test_the_sum_is_right(fleet):
@@ -37,8 +37,8 @@ def test_a_wrong_sum(fleet):
     assert "3 sums are wrong" in fleet.only_fault("fail", "b", "network.collective", deep=True)
 
 
-def test_only_like_hosts_that_answer_join():
-    fleet = PaperFleet(
+def test_only_identical_hosts_that_answer_join():
+    fleet = FakeFleet(
         {"a": {}, "b": {}, "old": {"stack": "cu128"}, "ctl": {"device": "cpu"}, "dead": {}}, driver=driver()
     )
     del fleet.snapshots["dead"]
@@ -51,20 +51,20 @@ WAITS = {"stage": "reduce", "fault": "no result within 170 s", "stuck": True}
 WITHIN = ("h", "all-reduce within A100")
 
 
-def test_like_gpus_of_a_host_join_and_a_display_card_does_not():
-    cards = driver([0, 0, 0, 0])
-    cards.cards[1].name = "Quadro T400"
-    fleet = PaperFleet({"h": {}}, driver=cards)
+def test_like_gpus_of_a_host_join_and_a_display_gpu_does_not():
+    gpus = driver([0, 0, 0, 0])
+    gpus.gpus[1].name = "Quadro T400"
+    fleet = FakeFleet({"h": {}}, driver=gpus)
     assert "pass: an all-reduce of GPU 0,2,3 over NCCL gave the right sum" in fleet.said(
         "network.collective", deep=True
     )
-    assert fleet.trials[WITHIN].arguments["uuids"] == [cards.cards[index].uuid for index in (0, 2, 3)]
+    assert fleet.trials[WITHIN].arguments["uuids"] == [gpus.gpus[index].uuid for index in (0, 2, 3)]
 
 
 def test_a_full_gpu_is_left_out_visibly():
-    said = PaperFleet({"h": {}}, driver=driver([0, 40000, 0])).said("network.collective", deep=True)
+    said = FakeFleet({"h": {}}, driver=driver([0, 40000, 0])).said("network.collective", deep=True)
     assert "pass: an all-reduce of GPU 0,2 over" in said
-    said = PaperFleet({"h": {}}, driver=driver([0, 40000])).said("network.collective", deep=True)
+    said = FakeFleet({"h": {}}, driver=driver([0, 40000])).said("network.collective", deep=True)
     assert "unknown: no two of GPU 0,1 have room for a rank" in said
 
 
@@ -82,12 +82,12 @@ def test_a_full_gpu_is_left_out_visibly():
     ],
 )
 def test_the_gpu_that_holds_it_up_is_named(result, words):
-    fleet = PaperFleet({"h": {}}, driver=driver([0, 0, 0]))
+    fleet = FakeFleet({"h": {}}, driver=driver([0, 0, 0]))
     fleet.results[WITHIN] = result
     assert words in fleet.only_fault("fail", "h", "network.collective", deep=True)
 
 
 def test_bad_copies_are_the_one_cause():
-    fleet = PaperFleet({"h": workers({"gpu_count": 2})}, driver=driver([0, 0]), models=sized())
+    fleet = FakeFleet({"h": workers({"gpu_count": 2})}, driver=driver([0, 0]), models=sized())
     fleet.results = {WITHIN: {"ranks": [WAITS] * 2}, ("h", "copies w0"): {"error": "not finished after 180 s"}}
     fleet.only_fault("fail", "h", "gpu.p2p", deep=True, only="gpu.p2p,network")

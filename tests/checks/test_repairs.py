@@ -1,9 +1,9 @@
 import pytest
 
-from gpufleet.snapshot.host import Change, Proof
+from gpufleet.snapshot.stacks import Change, Proof
 from gpufleet.snapshot.tooling import BuildLocks
 from gpufleet.validation.repairs import plan_repairs
-from tests.paper import WORKER, PaperFleet, driver, tooling, unmanaged, workers
+from tests.fakes import WORKER, FakeFleet, driver, tooling, unmanaged, workers
 
 
 def repairs(fleet, host="one"):
@@ -15,50 +15,50 @@ def lock_at(path, **evidence):
     return BuildLocks(locks=[{"path": path, "owner": "ada", "filesystem": "ext4"} | evidence])
 
 
-def test_a_healthy_host_needs_nothing(paper):
-    assert (repairs(paper).steps, repairs(paper).left) == ([], [])
+def test_a_healthy_host_needs_nothing(fake):
+    assert (repairs(fake).steps, repairs(fake).left) == ([], [])
 
 
-def test_a_stale_lock_goes_and_only_what_waited_on_it_restarts(paper):
+def test_a_stale_lock_goes_and_only_what_waited_on_it_restarts(fake):
     lock = "/opt/gpufleet/var/w/torch_extensions/py311_cu128/op/lock"
-    paper.snapshots["one"].build_locks = lock_at(lock)
-    assert repairs(paper).steps == [f"remove the stale lock {lock}"]
-    paper.stop("one", "w", state="running", pid=7)
-    assert (repairs(paper).restarts, repairs(paper).left) == (["w"], [])
+    fake.snapshots["one"].build_locks = lock_at(lock)
+    assert repairs(fake).steps == [f"remove the stale lock {lock}"]
+    fake.stop("one", "w", state="running", pid=7)
+    assert (repairs(fake).restarts, repairs(fake).left) == (["w"], [])
 
 
 @pytest.mark.parametrize("evidence", [{"filesystem": "nfs"}, {"hidden_processes": True}, {"holders": [{"pid": 5}]}])
-def test_a_lock_that_may_be_live_stays(paper, evidence):
-    paper.snapshots["one"].build_locks = lock_at("/home/ada/.cache/torch_extensions/py310_cu121/op/lock", **evidence)
-    assert repairs(paper).steps == []
+def test_a_lock_that_may_be_live_stays(fake, evidence):
+    fake.snapshots["one"].build_locks = lock_at("/home/ada/.cache/torch_extensions/py310_cu121/op/lock", **evidence)
+    assert repairs(fake).steps == []
 
 
-def test_drift_is_restored_but_never_along_with_a_change_of_the_inventory(paper):
-    paper.snapshots["one"].stack.changes = [Change(package="torch", message="torch is missing")]
-    assert repairs(paper).steps[0] == "restore the stack: torch is missing"
-    paper.hosts["one"]["fastchat_workers"][0]["args"] = ["--new"]
-    assert (repairs(paper).steps, "for `invoke deploy` to apply" in repairs(paper).withheld) == ([], True)
+def test_drift_is_restored_but_never_along_with_a_change_of_the_inventory(fake):
+    fake.snapshots["one"].stack.changes = [Change(package="torch", message="torch is missing")]
+    assert repairs(fake).steps[0] == "restore the stack: torch is missing"
+    fake.hosts["one"]["fastchat_workers"][0]["args"] = ["--new"]
+    assert (repairs(fake).steps, "for `invoke deploy` to apply" in repairs(fake).withheld) == ([], True)
 
 
-def test_ops_are_rebuilt_if_they_do_not_load_or_the_cpu_has_changed(paper):
-    paper.snapshots["one"].stack.proof = Proof(imports={}, ops={"cpu_adam": "undefined symbol"})
-    assert repairs(paper).deploying == {"rebuild ops"}
-    paper.snapshots["one"].cpu_type = "newer"
-    assert any("install the stack" in step for step in repairs(paper).steps)
+def test_ops_are_rebuilt_if_they_do_not_load_or_the_cpu_has_changed(fake):
+    fake.snapshots["one"].stack.proof = Proof(imports={}, ops={"cpu_adam": "undefined symbol"})
+    assert repairs(fake).deploying == {"rebuild ops"}
+    fake.snapshots["one"].cpu_type = "newer"
+    assert any("install the stack" in step for step in repairs(fake).steps)
 
 
-def test_a_wedged_worker_restarts_and_one_that_was_stopped_or_talks_rubbish_does_not(paper):
-    paper.results["one", "w", "generate"] = {"error": "it took the call, then was silent"}
-    assert repairs(paper).steps == ["restart w"]
-    paper.results["one", "w", "generate"] = {"text": "!!!!!!!!"}
-    assert repairs(paper).steps == []
-    paper.stop("one", "w")
-    assert (repairs(paper).steps, [finding.check for finding in repairs(paper).left]) == ([], ["service.running"])
+def test_a_wedged_worker_restarts_and_one_that_was_stopped_or_talks_garbage_does_not(fake):
+    fake.results["one", "w", "generate"] = {"error": "it took the call, then was silent"}
+    assert repairs(fake).steps == ["restart w"]
+    fake.results["one", "w", "generate"] = {"text": "!!!!!!!!"}
+    assert repairs(fake).steps == []
+    fake.stop("one", "w")
+    assert (repairs(fake).steps, [finding.check for finding in repairs(fake).left]) == ([], ["service.running"])
 
 
 def test_hardware_is_left_to_the_operator():
-    fleet = PaperFleet({"one": workers({})}, driver=driver())
-    fleet.snapshots["one"].driver.cards[0].ecc_errors = 1
+    fleet = FakeFleet({"one": workers({})}, driver=driver())
+    fleet.snapshots["one"].driver.gpus[0].ecc_errors = 1
     assert (repairs(fleet).steps, [finding.check for finding in repairs(fleet).left]) == ([], ["gpu.health"])
 
 
@@ -80,12 +80,12 @@ def test_on_an_unmanaged_host_only_locks_are_removed():
     assert (found.steps, len(found.left)) == (["remove the stale lock /c/t/op/lock"], 2)
 
 
-def test_a_worker_that_is_busy_or_on_a_sick_card_is_not_restarted():
-    fleet = PaperFleet({"one": workers({})}, driver=driver([0, 0]))
+def test_a_worker_that_is_busy_or_on_a_sick_gpu_is_not_restarted():
+    fleet = FakeFleet({"one": workers({})}, driver=driver([0, 0]))
     fleet.results["one", "w0", "generate"] = {"error": "silent", "busy": True}
     assert repairs(fleet).steps == []
     fleet.results["one", "w0", "generate"] = {"error": "silent"}
-    fleet.snapshots["one"].driver.cards[1].ecc_errors = 1
+    fleet.snapshots["one"].driver.gpus[1].ecc_errors = 1
     assert repairs(fleet).steps == ["restart w0"]
-    fleet.snapshots["one"].driver.cards[0].ecc_errors = 1
+    fleet.snapshots["one"].driver.gpus[0].ecc_errors = 1
     assert (repairs(fleet).steps, {finding.check for finding in repairs(fleet).left}) == ([], {"gpu.health"})

@@ -1,14 +1,14 @@
-"""host.*, Fabric Manager, the number of cards, and groups."""
+"""host.*, Fabric Manager, the number of GPUs, and groups."""
 
 import pytest
 
-from gpufleet.snapshot.hardware import Card, Driver, FabricManager, Limits, Space
-from tests.paper import PaperFleet, driver, sized, tooling, unmanaged, workers
+from gpufleet.snapshot.hardware import Driver, FabricManager, Gpu, Limits, Space
+from tests.fakes import FakeFleet, driver, sized, tooling, unmanaged, workers
 
 
 @pytest.fixture
 def fleet():
-    return PaperFleet({"h": workers({"gpus": [1]}, {})}, driver=driver([0, 0, 0]), models=sized())
+    return FakeFleet({"h": workers({"gpus": [1]}, {})}, driver=driver([0, 0, 0]), models=sized())
 
 
 @pytest.mark.parametrize(("available", "status"), [(10**8, "fail"), (10**9, "warn")])
@@ -20,15 +20,15 @@ def test_memory(fleet, available, status):
 
 
 def test_too_little_memory_explains_a_worker_that_is_killed_while_loading():
-    fleet = PaperFleet({"h": workers({}) | {"device": "cpu"}}, models=sized())
+    fleet = FakeFleet({"h": workers({}) | {"device": "cpu"}}, models=sized())
     fleet.snapshots["h"].resources.memory.available = 8 * 10**9
     fleet.stop("h", "w0", state="restarting", exits=["status=9/KILL"] * 3)
     assert "yet to load have 13.5 GB" in fleet.only_fault("fail", "h", "host.memory")
 
 
-@pytest.mark.parametrize(("cards", "status"), [(2, "fail"), (1, "warn")])
-def test_dockers_default_shared_memory(cards, status):
-    fleet = PaperFleet({"h": {}}, driver=driver([0] * cards))
+@pytest.mark.parametrize(("gpus", "status"), [(2, "fail"), (1, "warn")])
+def test_dockers_default_shared_memory(gpus, status):
+    fleet = FakeFleet({"h": {}}, driver=driver([0] * gpus))
     fleet.snapshots["h"].resources.shm = Space(total=64 << 20, available=64 << 20)
     fleet.only_fault(status, "h", "host.shm")
 
@@ -67,26 +67,26 @@ def test_fabric_manager(fleet, running, version, words):
     assert words in fleet.only_fault("fail", "h", "driver.fabric-manager")
 
 
-def test_a_card_on_the_bus_that_the_driver_does_not_list(fleet):
-    fleet.snapshots["h"].nvidia.cards_on_bus = list("abcd")
-    assert "3 cards, but the PCI bus has 4" in fleet.only_fault("fail", "h", "gpu.count")
+def test_a_gpu_on_the_bus_that_the_driver_does_not_list(fleet):
+    fleet.snapshots["h"].nvidia.gpus_on_bus = list("abcd")
+    assert "3 GPUs, but the PCI bus has 4" in fleet.only_fault("fail", "h", "gpu.count")
 
 
 @pytest.mark.parametrize("index", [0, 1, 2])
-def test_a_lost_card_is_one_failure_whoever_had_it(fleet, index):
-    fleet.snapshots["h"].driver.cards[index] = Card(index=index, error="GPU is lost")
+def test_a_lost_gpu_is_one_failure_whoever_had_it(fleet, index):
+    fleet.snapshots["h"].driver.gpus[index] = Gpu(index=index, error="GPU is lost")
     fleet.only_fault("fail", "h", "gpu.health")
 
 
-def test_a_card_that_has_gone_since_the_deploy(fleet):
-    del fleet.snapshots["h"].driver.cards[1:]
+def test_a_gpu_that_has_gone_since_the_deploy(fleet):
+    del fleet.snapshots["h"].driver.gpus[1:]
     assert "it was deployed with 3" in fleet.only_fault("fail", "h", "gpu.count")
 
 
 @pytest.mark.parametrize("whole_driver", [False, True])
 def test_a_hung_driver_stops_a_deploy_and_is_no_known_fault(fleet, whole_driver):
     snapshot = fleet.snapshots["h"]
-    snapshot.driver.cards[0] = Card(index=0, error="no result", unmeasured=True)
+    snapshot.driver.gpus[0] = Gpu(index=0, error="no result", unmeasured=True)
     if whole_driver:
         snapshot.driver, snapshot.errors = Driver(error="no answer", fault="silent"), {"driver": "no result"}
     findings = fleet.findings()
@@ -96,10 +96,10 @@ def test_a_hung_driver_stops_a_deploy_and_is_no_known_fault(fleet, whole_driver)
 
 
 def test_the_odd_one_out_of_a_group_is_named():
-    fleet = PaperFleet({"a": {"stack": "cu128"}, "b": {}, "c": {}, "alone": {"stack": "cu128"}}, driver=driver([0, 0]))
+    fleet = FakeFleet({"a": {"stack": "cu128"}, "b": {}, "c": {}, "alone": {"stack": "cu128"}}, driver=driver([0, 0]))
     fleet.groups = {"nodes": ["a", "b", "c"], "other": ["alone"]}
     assert "it has stack cu128, but 2 of nodes have cu130" in fleet.only_fault("warn", "a", "group.uniform")
     fleet.snapshots["c"].driver = driver([0, 0], "580.65.06", name="A30")
     said = fleet.said("group.uniform", limit=["c"])
     assert said.startswith("warn: it has driver 580.65.06, but 2 of nodes have 580.95.05; ")
-    assert said.endswith("it has cards 2 x A30, but 2 of nodes have 2 x A100")
+    assert said.endswith("it has GPUs 2 x A30, but 2 of nodes have 2 x A100")

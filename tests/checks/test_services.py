@@ -1,8 +1,8 @@
 import pytest
 
-from gpufleet.agent.disk import digest_of
+from gpufleet.agent.core.disk import digest_of
 from gpufleet.snapshot.host import Listener
-from tests.paper import TORCHSERVE, WORKER, PaperFleet
+from tests.fakes import TORCHSERVE, WORKER, FakeFleet
 
 DROPPED = {"error": "no connection"}
 
@@ -16,14 +16,14 @@ DROPPED = {"error": "no connection"}
         ({"state": "running"}, "does not listen on port 21002"),
     ],
 )
-def test_a_service_that_is_down(paper, state, words):
-    paper.stop("one", "w", **state)
-    assert words in paper.only_fault("fail", "one", "service.running")
+def test_a_service_that_is_down(fake, state, words):
+    fake.stop("one", "w", **state)
+    assert words in fake.only_fault("fail", "one", "service.running")
 
 
-def test_a_frozen_api(paper):
-    paper.results["ctl", "fastchat-api", "answers"] = {"error": "silent for 5 s"}
-    paper.only_fault("fail", "ctl", "service.running")
+def test_a_frozen_api(fake):
+    fake.results["ctl", "fastchat-api", "answers"] = {"error": "silent for 5 s"}
+    fake.only_fault("fail", "ctl", "service.running")
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_a_frozen_api(paper):
         ({"env": {"A": "b"}, "overrides": ["/site.conf"]}, "/site.conf changes its PATH"),
     ],
 )
-def test_settings_that_differ(paper, change, words):
-    services = paper.snapshots["one"].services
+def test_settings_that_differ(fake, change, words):
+    services = fake.snapshots["one"].services
     services["w"] = services["w"].model_copy(update=change)
-    assert words in paper.only_fault("fail", "one", "service.config")
+    assert words in fake.only_fault("fail", "one", "service.config")
 
 
 @pytest.mark.parametrize(
@@ -52,37 +52,37 @@ def test_settings_that_differ(paper, change, words):
         ({"config.properties": "a=b"}, {}, "fail", "settings have changed"),
     ],
 )
-def test_a_service_with_an_earlier_launcher(paper, files, change, status, words):
-    services, files = paper.snapshots["one"].services, {"start_fastchat.py": "earlier", **files}
+def test_a_service_with_an_earlier_launcher(fake, files, change, status, words):
+    services, files = fake.snapshots["one"].services, {"start_fastchat.py": "earlier", **files}
     change = change | {"files": files, "digest": digest_of([services["w"].definition, files])}
     services["w"] = services["w"].model_copy(update=change)
-    assert words in paper.only_fault(status, "one", "service.config")
+    assert words in fake.only_fault(status, "one", "service.config")
 
 
-def test_a_service_that_left_the_inventory(paper):
-    del paper.hosts["two"]["torchserve"]
-    assert "ts is installed, but is not in the inventory" in paper.only_fault("fail", "two", "service.config")
+def test_a_service_that_left_the_inventory(fake):
+    del fake.hosts["two"]["torchserve"]
+    assert "ts is installed, but is not in the inventory" in fake.only_fault("fail", "two", "service.config")
 
 
-def test_a_worker_that_waits_for_a_blocked_controller(paper):
-    paper.stop("one", "w", state="running")
-    paper.results["one", "w", "controller"] = DROPPED
-    paper.only_fault("fail", "one", "fastchat.controller")
+def test_a_worker_that_waits_for_a_blocked_controller(fake):
+    fake.stop("one", "w", state="running")
+    fake.results["one", "w", "controller"] = DROPPED
+    fake.only_fault("fail", "one", "fastchat.controller")
 
 
-def test_a_controller_that_nobody_reaches_is_blamed_once(paper):
-    paper.results["one", "w", "controller"] = paper.results["two", "w", "controller"] = DROPPED
-    assert "no other host reaches" in paper.only_fault("fail", "ctl", "fastchat.controller")
+def test_a_controller_that_nobody_reaches_is_blamed_once(fake):
+    fake.results["one", "w", "controller"] = fake.results["two", "w", "controller"] = DROPPED
+    assert "no other host reaches" in fake.only_fault("fail", "ctl", "fastchat.controller")
 
 
-def test_a_worker_that_its_controller_cannot_reach(paper):
-    paper.results["one", "w", "from ctl"] = DROPPED
-    paper.results["ctl", "fastchat-api", "stream model"] = {"untried": "no connection"}
-    paper.only_fault("fail", "one", "fastchat.worker-address")
+def test_a_worker_that_its_controller_cannot_reach(fake):
+    fake.results["one", "w", "from ctl"] = DROPPED
+    fake.results["ctl", "fastchat-api", "stream model"] = {"untried": "no connection"}
+    fake.only_fault("fail", "one", "fastchat.worker-address")
 
 
 def test_an_unmanaged_worker_that_advertises_localhost():
-    fleet = PaperFleet(
+    fleet = FakeFleet(
         {"ctl": {"fastchat_controller": {}}, "old": {"managed": False, "device": "cpu", "fastchat_workers": [WORKER]}}
     )
     command = ["python", "-m", "fastchat.serve.model_worker", "--host", "0.0.0.0"]
@@ -93,42 +93,42 @@ def test_an_unmanaged_worker_that_advertises_localhost():
     assert "--worker-address http://192.0.2.2:21002" in said
 
 
-def test_a_worker_that_is_not_registered(paper):
-    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": {"http://192.0.2.2:21002": ["w", "model"]}}
-    paper.only_fault("fail", "two", "fastchat.registry")
+def test_a_worker_that_is_not_registered(fake):
+    fake.results["ctl", "fastchat-controller", "registry"] = {"workers": {"http://192.0.2.2:21002": ["w", "model"]}}
+    fake.only_fault("fail", "two", "fastchat.registry")
 
 
-def test_a_silent_hosts_worker_is_no_stranger_but_another_is(paper):
-    del paper.snapshots["one"]
+def test_a_silent_hosts_worker_is_no_stranger_but_another_is(fake):
+    del fake.snapshots["one"]
     workers = {f"http://192.0.2.{number}:21002": ["w", "model"] for number in (2, 3)}
-    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
-    paper.only_fault("fail", "one", "host.reachable")
+    fake.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
+    fake.only_fault("fail", "one", "host.reachable")
     workers["http://192.0.2.9:1"] = ["other"]
-    assert [found.status for found in paper.findings(["ctl"], "fastchat.registry")] == ["skip", "fail"]
+    assert [found.status for found in fake.findings(["ctl"], "fastchat.registry")] == ["skip", "fail"]
 
 
-def test_a_stock_controller_is_judged_by_its_models(paper):
-    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": None}
-    paper.only_fault("unknown", "ctl", "fastchat.registry")
-    paper.results["ctl", "fastchat-controller", "registry"] |= {"models": ["w", "model", "other"]}
-    paper.only_fault("fail", "ctl", "fastchat.registry")
+def test_a_stock_controller_is_judged_by_its_models(fake):
+    fake.results["ctl", "fastchat-controller", "registry"] = {"workers": None}
+    fake.only_fault("unknown", "ctl", "fastchat.registry")
+    fake.results["ctl", "fastchat-controller", "registry"] |= {"models": ["w", "model", "other"]}
+    fake.only_fault("fail", "ctl", "fastchat.registry")
 
 
 @pytest.mark.parametrize("text", ["", "!!!!!!", "\ufffd\ufffd", "17 17 17 17 17 17 17", " ostrich veil Quadr"])
-def test_rubbish(paper, text):
-    paper.results["one", "w", "generate"] = {"text": text}
-    assert "rubbish" in paper.only_fault("fail", "one", "fastchat.generate")
+def test_garbage(fake, text):
+    fake.results["one", "w", "generate"] = {"text": text}
+    assert "garbage" in fake.only_fault("fail", "one", "fastchat.generate")
 
 
-def test_a_model_can_have_its_own_sample(paper):
-    paper.hosts["one"]["fastchat_workers"][0]["sample"] = {"prompt": "你好"}
-    paper.results["one", "w", "generate"] = {"text": "世界"}
-    assert [finding.status for finding in paper.findings(["one"], "fastchat.generate")] == ["pass"]
+def test_a_model_can_have_its_own_sample(fake):
+    fake.hosts["one"]["fastchat_workers"][0]["sample"] = {"prompt": "你好"}
+    fake.results["one", "w", "generate"] = {"text": "世界"}
+    assert [finding.status for finding in fake.findings(["one"], "fastchat.generate")] == ["pass"]
 
 
-def test_an_api_that_breaks_the_streams_of_good_workers(paper):
-    paper.results["ctl", "fastchat-api", "stream model"] = {"error": "the stream ended with no [DONE]"}
-    paper.only_fault("fail", "ctl", "fastchat.generate")
+def test_an_api_that_breaks_the_streams_of_good_workers(fake):
+    fake.results["ctl", "fastchat-api", "stream model"] = {"error": "the stream ended with no [DONE]"}
+    fake.only_fault("fail", "ctl", "fastchat.generate")
 
 
 def model(**changes):
@@ -147,68 +147,68 @@ def model(**changes):
         ("examination", model(prediction={"error": "HTTP 503"}), "fail", "torchserve.predict"),
     ],
 )
-def test_torchserve(paper, label, result, status, check):
-    paper.results["two", "ts", label] = result
-    paper.only_fault(status, "two", check)
+def test_torchserve(fake, label, result, status, check):
+    fake.results["two", "ts", label] = result
+    fake.only_fault(status, "two", check)
 
 
-def test_a_model_with_no_sample_does_not_pass(paper):
-    paper.hosts["two"]["torchserve"][0]["models"] = {"m": {"handler": "models/text_classifier.py"}}
-    paper.only_fault("unknown", "two", "torchserve.predict")
+def test_a_model_with_no_sample_does_not_pass(fake):
+    fake.hosts["two"]["torchserve"][0]["models"] = {"m": {"handler": "models/text_classifier.py"}}
+    fake.only_fault("unknown", "two", "torchserve.predict")
 
 
-def test_a_snapshot_that_overrides_the_config(paper):
-    paper.results["two", "ts", "snapshots"] = {"files": ["20240101-shutdown.cfg"]}
-    assert [finding.status for finding in paper.findings(["two"], "torchserve.snapshot")] == ["pass"]
-    paper.snapshots["two"].listeners[-1].command = ["java"]
-    paper.only_fault("fail", "two", "torchserve.snapshot")
+def test_a_snapshot_that_overrides_the_config(fake):
+    fake.results["two", "ts", "snapshots"] = {"files": ["20240101-shutdown.cfg"]}
+    assert [finding.status for finding in fake.findings(["two"], "torchserve.snapshot")] == ["pass"]
+    fake.snapshots["two"].listeners[-1].command = ["java"]
+    fake.only_fault("fail", "two", "torchserve.snapshot")
 
 
-def test_an_archive_with_its_own_worker_count_is_a_warning(paper):
-    paper.hosts["two"]["torchserve"][0]["models"] = {"m": TORCHSERVE["models"]["m"] | {"workers": 2}}
-    assert "minWorkers wins" in PaperFleet(paper.hosts).only_fault("warn", "two", "torchserve.workers")
+def test_an_archive_with_its_own_worker_count_is_a_warning(fake):
+    fake.hosts["two"]["torchserve"][0]["models"] = {"m": TORCHSERVE["models"]["m"] | {"workers": 2}}
+    assert "minWorkers wins" in FakeFleet(fake.hosts).only_fault("warn", "two", "torchserve.workers")
 
 
-def test_a_port_that_is_not_deployed_yet_says_to_deploy(paper):
-    paper.hosts["two"]["torchserve"][0]["port"] = 9000
-    assert "invoke deploy" in paper.only_fault("fail", "two", "service.running")
+def test_a_port_that_is_not_deployed_yet_says_to_deploy(fake):
+    fake.hosts["two"]["torchserve"][0]["port"] = 9000
+    assert "invoke deploy" in fake.only_fault("fail", "two", "service.running")
 
 
-def test_a_controllers_host_that_is_cut_off_is_one_failure(paper):
+def test_a_controllers_host_that_is_cut_off_is_one_failure(fake):
     for host in ("one", "two"):
-        paper.results[host, "w", "controller"] = paper.results[host, "w", "from ctl"] = DROPPED
-    paper.only_fault("fail", "ctl", "fastchat.controller")
+        fake.results[host, "w", "controller"] = fake.results[host, "w", "from ctl"] = DROPPED
+    fake.only_fault("fail", "ctl", "fastchat.controller")
 
 
-def test_a_host_in_maintenance_excuses_one_entry_only(paper):
-    paper.hosts["one"]["maintenance"] = True
-    del paper.snapshots["one"]
+def test_a_host_in_maintenance_excuses_one_entry_only(fake):
+    fake.hosts["one"]["maintenance"] = True
+    del fake.snapshots["one"]
     workers = {f"http://192.0.2.{number}:21002": ["w", "model"] for number in (2, 3, 9)}
-    paper.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
-    paper.only_fault("fail", "ctl", "fastchat.registry")
+    fake.results["ctl", "fastchat-controller", "registry"] = {"workers": workers}
+    fake.only_fault("fail", "ctl", "fastchat.registry")
 
 
-def test_the_api_is_not_blamed_for_a_worker_outside_the_limit(paper):
-    paper.results["one", "w", "generate"] = paper.results["ctl", "fastchat-api", "stream model"] = {"error": "NaN"}
-    assert "one, which it depends on" in paper.only_fault("fail", "ctl", "fastchat.generate", limit=["ctl"])
+def test_the_api_is_not_blamed_for_a_worker_outside_the_limit(fake):
+    fake.results["one", "w", "generate"] = fake.results["ctl", "fastchat-api", "stream model"] = {"error": "NaN"}
+    assert "one, which it depends on" in fake.only_fault("fail", "ctl", "fastchat.generate", limit=["ctl"])
 
 
-def test_an_api_that_is_open_in_fact_is_a_warning(paper):
-    paper.results["ctl", "fastchat-api", "answers"] = {"status": 405}
-    paper.snapshots["ctl"].listeners[1].address = "0.0.0.0"
-    assert "with no key" in paper.only_fault("warn", "ctl", "host.ports")
+def test_an_api_that_is_open_in_fact_is_a_warning(fake):
+    fake.results["ctl", "fastchat-api", "answers"] = {"status": 405}
+    fake.snapshots["ctl"].listeners[1].address = "0.0.0.0"
+    assert "with no key" in fake.only_fault("warn", "ctl", "host.ports")
 
 
-def test_a_secret_that_was_not_compared_does_not_pass(paper):
-    paper.hosts["ctl"]["fastchat_api"] = {"api_key": {"env": "NOT_SET_HERE"}}
-    PaperFleet(paper.hosts).only_fault("unknown", "ctl", "service.config")
+def test_a_secret_that_was_not_compared_does_not_pass(fake):
+    fake.hosts["ctl"]["fastchat_api"] = {"api_key": {"env": "NOT_SET_HERE"}}
+    FakeFleet(fake.hosts).only_fault("unknown", "ctl", "service.config")
 
 
 def test_the_calls_grow_with_the_workers_and_not_with_their_square():
     def calls(count):
         front = {"ctl": {"fastchat_controller": {}, "fastchat_api": {}}}
         node = {"device": "cpu", "fastchat_workers": [WORKER | {"task": "generate"}]}
-        fleet = PaperFleet(front | {f"h{one}": node for one in range(count)})
+        fleet = FakeFleet(front | {f"h{one}": node for one in range(count)})
         fleet.findings()
         return len(fleet.validation.results)
 

@@ -9,27 +9,27 @@ from gpufleet.validation.repairs import plan_repairs
 from tests.support import ROOT
 
 
-def test_a_damaged_record_fails_and_is_mended_without_a_deploy(paper):
-    paper.snapshots["one"].state = HostState(faults=[{"part": "history", "message": "history.json is damaged"}])
-    assert "invoke repair" in paper.only_fault("fail", "one", "host.state")
-    repairs = plan_repairs("one", paper.findings(["one"]), paper.validation)
-    assert (repairs.steps, repairs.deploying) == (["mend its records: history.json is damaged"], set())
+def test_a_damaged_record_fails_and_is_fixed_without_a_deploy(fake):
+    fake.snapshots["one"].state = HostState(faults=[{"part": "history", "message": "history.json is damaged"}])
+    assert "invoke repair" in fake.only_fault("fail", "one", "host.state")
+    repairs = plan_repairs("one", fake.findings(["one"]), fake.validation)
+    assert (repairs.steps, repairs.deploying) == (["fix its records: history.json is damaged"], set())
 
 
-def test_a_lost_verdict_is_left_to_onboarding(paper):
-    paper.snapshots["one"].state = HostState(faults=[{"part": "acceptance", "message": "it is damaged"}])
-    assert "invoke onboard one" in paper.only_fault("fail", "one", "host.state")
+def test_a_lost_verdict_is_left_to_onboarding(fake):
+    fake.snapshots["one"].state = HostState(faults=[{"part": "acceptance", "message": "it is damaged"}])
+    assert "invoke onboard one" in fake.only_fault("fail", "one", "host.state")
 
 
-def test_a_foreign_prefix_is_one_finding(paper):
-    paper.snapshots["two"].state = HostState(refusal=("it was deployed from another workspace", "Use that."))
-    paper.hosts["two"]["torchserve"] = []
-    paper.only_fault("fail", "two", "host.state")
+def test_a_foreign_prefix_is_one_finding(fake):
+    fake.snapshots["two"].state = HostState(refusal=("it was deployed from another workspace", "Use that."))
+    fake.hosts["two"]["torchserve"] = []
+    fake.only_fault("fail", "two", "host.state")
 
 
-def test_a_built_in_check_that_crashes_fails(paper, monkeypatch):
+def test_a_built_in_check_that_crashes_fails(fake, monkeypatch):
     monkeypatch.setattr(load_checks(ROOT)["host.disk"], "on_host", lambda host: host.fault(host.name, "host.dsik"))
-    assert "KeyError" in paper.only_fault("fail", "one", "host.disk", limit=["one"])
+    assert "KeyError" in fake.only_fault("fail", "one", "host.disk", limit=["one"])
 
 
 def test_a_wrong_name_in_reads_is_an_error_when_checks_load(tmp_path):
@@ -48,14 +48,14 @@ def test_a_wrong_name_in_reads_is_an_error_when_checks_load(tmp_path):
         ("ctl", "fastchat_api", "fastchat_openai_api"),
     ],
 )
-def test_a_wrong_key_removes_no_service(paper, host, key, typed):
-    paper.hosts[host][typed] = paper.hosts[host][key]
-    assert (paper.changes(host).refusals(), "looks like services" in paper.changes(host).notes[-1].message) == (
+def test_a_wrong_key_removes_no_service(fake, host, key, typed):
+    fake.hosts[host][typed] = fake.hosts[host][key]
+    assert (fake.changes(host).refusals(), "looks like services" in fake.changes(host).notes[-1].message) == (
         [],
         True,
     )
-    del paper.hosts[host][key]
-    (refusal,) = paper.changes(host).refusals()
+    del fake.hosts[host][key]
+    (refusal,) = fake.changes(host).refusals()
     assert ("would be removed" in refusal.message, f"Did you mean {key!r}" in refusal.fix) == (True, True)
-    paper.hosts[host]["own_keys"] = [typed]
-    assert paper.changes(host).refusals() == []
+    fake.hosts[host]["own_keys"] = [typed]
+    assert fake.changes(host).refusals() == []

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpufleet.plan.release import health_of
+from gpufleet.plan.health_record import health_of
 from gpufleet.snapshot.host import Listener
 from gpufleet.validation.registry import load_checks
-from tests.paper import TORCHSERVE, WORKER, PaperFleet, driver, plan_of, sized, three_hosts
+from tests.fakes import TORCHSERVE, WORKER, FakeFleet, driver, plan_of, sized, three_hosts
 from tests.support import ROOT
 
 EMBEDDER = {"name": "e", "model": "org/encoder", "task": "embed"}
@@ -16,7 +16,7 @@ def fleet():
     hosts = three_hosts() | {"gpu": {"mii": [WORKER | {"gpu_count": 2}]}}
     hosts["one"]["fastchat_workers"].append(dict(EMBEDDER))
     fabric = {"fabric_manager": {"running": True, "version": "580.95.05"}}
-    return PaperFleet(hosts, driver=driver([0, 0], nvlinks=[True] * 12), models=sized(task="generate"), nvidia=fabric)
+    return FakeFleet(hosts, driver=driver([0, 0], nvlinks=[True] * 12), models=sized(task="generate"), nvidia=fabric)
 
 
 def actions(fleet, **options):
@@ -102,7 +102,7 @@ def test_an_expired_key_that_may_not_be_renewed_makes_nothing_unknown(fleet):
 
 
 def test_no_key_goes_to_another_users_program_on_the_management_port():
-    fleet = PaperFleet({"h": {"managed": False, "device": "cpu", "torchserve": [TORCHSERVE]}})
+    fleet = FakeFleet({"h": {"managed": False, "device": "cpu", "torchserve": [TORCHSERVE]}})
     fleet.snapshots["h"].listeners = [
         Listener(address="127.0.0.1", port=port, uid=uid, cwd="/srv", env={}) for port, uid in ((8080, 5), (8081, 6))
     ]
@@ -132,7 +132,7 @@ def test_wrong_embeddings(fleet, key, result, words):
     assert words in fleet.only_fault("fail", key[0], "model.embeddings")
 
 
-def test_a_worker_that_was_kept_out_for_rubbish_is_one_failure(fleet):
+def test_a_worker_that_was_kept_out_for_garbage_is_one_failure(fleet):
     fleet.results["one", "w", "from one"] = {"models": []}
     assert "kept out of the rotation" in fleet.only_fault("fail", "one", "fastchat.registry")
     fleet.results["one", "w", "generate"] = {"text": "!!!!!!!!"}

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 from gpufleet.cli.commands import COMMANDS
+from tests.fakes import TORCHSERVE, WORKER
 from tests.lab.gpus import DRIVER, build_driver
-from tests.paper import TORCHSERVE, WORKER
 from tests.support import BIN, Workspace, free_ports, having, run
 
 
@@ -184,14 +184,14 @@ def test_hosts_that_share_a_group_are_one_team(workspace):
     assert sorted(Counter(workspace.run("python", "-c", script).stdout.split()).values()) == [1, 3]
 
 
-def test_a_hostfile_has_a_slot_for_each_card_and_names_the_free_ones(workspace, tmp_path):
+def test_a_hostfile_has_a_slot_for_each_gpu_and_names_the_free_ones(workspace, tmp_path):
     build_driver(tmp_path)
     env = {"LD_LIBRARY_PATH": str(tmp_path), "SIMNVML_FILE": str(DRIVER / "a100x8.txt")}
     workspace.write({"@local": {"prefix": str(tmp_path / "prefix"), "torchserve": [TORCHSERVE | {"gpus": [7]}]}})
     lines = workspace.run("invoke", "hostfile", env=env).stdout.splitlines()
     assert lines == [
         "127.0.0.1 slots=8",
-        "# Some cards are in use or unhealthy. For the others: --include 127.0.0.1:3,4,5,6",
+        "# Some GPUs are in use or unhealthy. For the others: --include 127.0.0.1:3,4,5,6",
     ]
     assert "no usable GPU" in workspace.run("invoke", "hostfile", env=env | {"SIMNVML_FILE": "absent"}, status=1).stderr
 

@@ -9,7 +9,7 @@ from gpufleet.fleet.fleet import InventoryError
 from gpufleet.fleet.host import HostSettings
 from gpufleet.services import KINDS
 from gpufleet.settings import Invalid, Secret, parse_gpus
-from tests.paper import TORCHSERVE, WORKER, fleet_of
+from tests.fakes import TORCHSERVE, WORKER, fleet_of
 from tests.support import ROOT
 
 CONTROLLER = {"fastchat_controller": {}}
@@ -126,7 +126,7 @@ def test_among_several_controllers_a_worker_must_choose():
     hosts = {"a": CONTROLLER, "b": worker(), "c": {"fastchat_workers": [WORKER]}}
     assert "several controllers" in only_mistake(hosts).message
     fleet = fleet_of(hosts | {"c": {"fastchat_workers": [WORKER | {"controller": "a"}]}})
-    assert [[callee.host for callee in fleet.services[name][0].callees] for name in "ab"] == [["c"], ["b"]]
+    assert [[upstream.host for upstream in fleet.services[name][0].upstreams] for name in "ab"] == [["c"], ["b"]]
 
 
 def test_the_commented_example_is_a_valid_inventory():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import processes
+from gpufleet.agent.core import processes
 from tests.gpu.machine import Machine
 
 # The rest of the eight minutes is for ./run to make its environment.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent import common
-from gpufleet.agent.runtime import activated
+from gpufleet.agent.core import common
+from gpufleet.agent.probe.runtime import activated
 from gpufleet.agent.trials.compute import only
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.deep import has_room
@@ -57,7 +57,7 @@ class Machine:
             driver = self.snapshot(seconds=GATE_SECONDS).driver
         except (AssertionError, subprocess.TimeoutExpired) as error:
             return f"nvidia-smi lists none, and gpufleet's probe failed: {error}"
-        return None if driver.cards else driver.error or "the driver lists none"
+        return None if driver.gpus else driver.error or "the driver lists none"
 
     def _in_workspace(self, host, *arguments, timeout=PATIENCE + 5, **options):
         (self.folder / "inventory.py").write_text(f"hosts = {[('@local', {'managed': False} | host)]!r}\n")
@@ -91,22 +91,22 @@ class Machine:
             pytest.fail(f"{self.python} cannot use a GPU: {cause}\n  fix: {fix}", pytrace=False)
         return self._torch
 
-    def cards(self):
+    def gpus(self):
         """Those with room for a test."""
         driver = self.snapshot().driver
-        cards = list(filter(has_room, driver.cards))
-        assert cards, f"no GPU has room for a test: {driver}"
-        return cards
+        gpus = list(filter(has_room, driver.gpus))
+        assert gpus, f"no GPU has room for a test: {driver}"
+        return gpus
 
-    def card(self):
+    def gpu(self):
         """The emptiest. Of like ones it is the last, so that taking GPU 0 by mistake shows."""
-        return max(self.cards(), key=lambda card: (card.free_mib // 1024, card.index))
+        return max(self.gpus(), key=lambda gpu: (gpu.free_mib // 1024, gpu.index))
 
     @contextmanager
-    def holding(self, card, *arguments):
-        """scripts/hold.py runs on that card meanwhile. Yields what it has told."""
+    def holding(self, gpu, *arguments):
+        """scripts/hold.py runs on that GPU meanwhile. Yields what it has told."""
         argv = [self.python, SCRIPTS / "hold.py", *map(str, arguments)]
-        env = activated(self.python, None) | only([card.uuid]) | {"HF_HUB_OFFLINE": "1"}
+        env = activated(self.python, None) | only([gpu.uuid]) | {"HF_HUB_OFFLINE": "1"}
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, text=True) as process:
             told = next((text for text in process.stdout if text.startswith("holding ")), None)
             assert told, "it ended before it held the GPU: see its output below"

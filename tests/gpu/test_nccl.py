@@ -13,8 +13,8 @@ SECONDS = 60
 @pytest.mark.seconds(80)
 def test_the_gpus_of_this_host_sum_rightly(machine, note):
     machine.torch()
-    name = machine.card().name
-    uuids = [card.uuid for card in machine.cards() if card.name == name]
+    name = machine.gpu().name
+    uuids = [gpu.uuid for gpu in machine.gpus() if gpu.name == name]
     ranks = collective.within_host(machine.runtime, uuids, SECONDS + collective.EXIT_SECONDS)["ranks"]
     note("NCCL within the host", f"{len(ranks)} x {name}")
     assert [(rank["stage"], rank["fault"]) for rank in ranks] == [("sum", None)] * len(uuids)
@@ -24,14 +24,14 @@ def test_the_gpus_of_this_host_sum_rightly(machine, note):
 def test_two_hosts_sum_rightly(machine):
     """NCCL refuses two ranks on one GPU only within a host, which it knows by NCCL_HOSTID. These meet on loopback."""
     machine.torch()
-    card, ports = machine.card(), free_ports(2)
-    if card.exclusive:
+    gpu, ports = machine.gpu(), free_ports(2)
+    if gpu.exclusive:
         pytest.skip("the GPU's compute mode admits one process")
     env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}
 
     def join(rank):
         own, seconds = env | {"NCCL_HOSTID": f"host-{rank}"}, SECONDS + collective.SPARE_SECONDS
-        return collective.all_reduce(machine.runtime, rank, ["127.0.0.1", "127.0.0.2"], ports, card.uuid, own, seconds)
+        return collective.all_reduce(machine.runtime, rank, ["127.0.0.1", "127.0.0.2"], ports, gpu.uuid, own, seconds)
 
     pool = ThreadPoolExecutor()  # not in a `with`, which would wait beyond the deadline
     assert [(result["stage"], result["fault"]) for result in pool.map(join, (0, 1))] == [("sum", None)] * 2

@@ -13,19 +13,19 @@ MIB_APART = 3
 COMPUTE_MODES = {"default": "Default", "exclusive": "Exclusive_Process", "prohibited": "Prohibited"}
 
 
-def in_smis_words(card):
-    fabric = card.fabric
+def in_smis_words(gpu):
+    fabric = gpu.fabric
     return {
-        **card.model_dump(include={"uuid", "name", "pci", "capability", "mig", "display", "persistent"}),
-        **card.model_dump(include={"total_mib", "reserved_mib", "used_mib"}),
-        **card.model_dump(include={"ecc_errors", "retirement_pending", "pcie_lanes"}),
-        "compute_mode": COMPUTE_MODES.get(card.compute_mode),
-        "remap": card.remap and (card.remap.pending, card.remap.failed),
-        "slowdowns": card.throttle_bits and card.throttle_bits & sum(smi.SLOWDOWNS.values()),
-        "nvlinks_up": sum(card.nvlinks),
+        **gpu.model_dump(include={"uuid", "name", "pci", "capability", "mig", "display", "persistent"}),
+        **gpu.model_dump(include={"total_mib", "reserved_mib", "used_mib"}),
+        **gpu.model_dump(include={"ecc_errors", "retirement_pending", "pcie_lanes"}),
+        "compute_mode": COMPUTE_MODES.get(gpu.compute_mode),
+        "remap": gpu.remap and (gpu.remap.pending, gpu.remap.failed),
+        "slowdowns": gpu.throttle_bits and gpu.throttle_bits & sum(smi.SLOWDOWNS.values()),
+        "nvlinks_up": sum(gpu.nvlinks),
         "fabric": fabric and fabric.state.title(),
         "fabric_succeeded": fabric and (not fabric.error if fabric.state == "completed" else None),
-        "needs_recovery": card.recovery and card.recovery != "none",
+        "needs_recovery": gpu.recovery and gpu.recovery != "none",
     }
 
 
@@ -40,17 +40,17 @@ def agrees(name, ours, before, after):
 def test_our_readings_are_those_of_nvidia_smi(machine, note):
     require(shutil.which("nvidia-smi"), "nvidia-smi")
     before, driver, after = smi.read(), machine.snapshot().driver, smi.read()
-    assert (driver.error, driver.version, len(driver.cards)) == (None, before["version"], len(before["gpus"]))
+    assert (driver.error, driver.version, len(driver.gpus)) == (None, before["version"], len(before["gpus"]))
     differences, unchecked = [], set()
-    for card, first, second in zip(driver.cards, before["gpus"], after["gpus"], strict=True):
-        note(f"GPU {card.index}", f"{card.name or card.error}, {card.total_mib} MiB, driver {driver.version}")
-        for name, ours in in_smis_words(card).items():
+    for gpu, first, second in zip(driver.gpus, before["gpus"], after["gpus"], strict=True):
+        note(f"GPU {gpu.index}", f"{gpu.name or gpu.error}, {gpu.total_mib} MiB, driver {driver.version}")
+        for name, ours in in_smis_words(gpu).items():
             if first[name] is None:
                 unchecked |= {name} if ours else set()
             elif not agrees(name, ours, first[name], second[name]):
-                differences.append(f"GPU {card.index}: {name} is {ours}, and nvidia-smi says {first[name]}")
-        for name, reason in card.unread.items():
-            note(f"GPU {card.index}", f"{name} could not be read: {reason}")
+                differences.append(f"GPU {gpu.index}: {name} is {ours}, and nvidia-smi says {first[name]}")
+        for name, reason in gpu.unread.items():
+            note(f"GPU {gpu.index}", f"{name} could not be read: {reason}")
     if unchecked:
         note("read by us, and not by nvidia-smi", ", ".join(sorted(unchecked)))
     assert not differences, "\n".join(differences)
@@ -59,12 +59,12 @@ def test_our_readings_are_those_of_nvidia_smi(machine, note):
 @pytest.mark.seconds(50)
 def test_the_simulator_gives_back_what_is_written_of_this_machine(machine, monkeypatch):
     real, path = machine.snapshot(), machine.output / "machine.txt"
-    assert real.driver.working_cards, real.driver
+    assert real.driver.working_gpus, real.driver
     path.write_text(record.text_of(real, smi.cuda_version()))
-    assert not [card.uuid for card in real.driver.working_cards if card.uuid in path.read_text()]
+    assert not [gpu.uuid for gpu in real.driver.working_gpus if gpu.uuid in path.read_text()]
     build_driver(machine.folder)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(machine.folder), prepend=":")
     monkeypatch.setenv("SIMNVML_FILE", str(path))
     simulated = machine.snapshot().driver
     assert simulated.version == real.driver.version
-    assert list(map(record.kept, simulated.cards)) == list(map(record.kept, real.driver.working_cards))
+    assert list(map(record.kept, simulated.gpus)) == list(map(record.kept, real.driver.working_gpus))

@@ -18,8 +18,8 @@ def start(uuid, seconds, **options):
 
 @pytest.mark.seconds(65)
 def test_a_service_starts_on_its_own_gpu_and_on_no_other(machine):
-    card = machine.card()
-    told = json.loads(start(card.uuid, 30).stdout.splitlines()[-1])
-    has_mig = any(one.mig for one in machine.snapshot().driver.cards)  # CUDA then numbers them otherwise
-    assert list(told) == ["7"] and (has_mig or told["7"] == card.index)
+    gpu = machine.gpu()
+    told = json.loads(start(gpu.uuid, 30).stdout.splitlines()[-1])
+    has_mig = any(one.mig for one in machine.snapshot().driver.gpus)  # CUDA then numbers them otherwise
+    assert list(told) == ["7"] and (has_mig or told["7"] == gpu.index)
     assert "CUDA did not start on the service's GPUs" in start(ABSENT, 1, status=1).stderr

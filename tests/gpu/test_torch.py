@@ -16,8 +16,8 @@ def test_torch_has_the_gpus_and_the_code_that_we_read(machine, note):
     assert ours.code, "its architectures could not be read from its files"
     binary = {divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch["architectures"]))}
     assert set(ours.code.binary) == binary
-    if any(card.mig for card in snapshot.driver.cards):
+    if any(gpu.mig for gpu in snapshot.driver.gpus):
         pytest.skip("beside MIG, CUDA does not list the GPUs as NVML does")
-    assert [list(card.capability) for card in snapshot.driver.cards] == [gpu["capability"] for gpu in torch["gpus"]]
-    for card, gpu in zip(snapshot.driver.cards, torch["gpus"], strict=True):
-        assert card.uuid.endswith(gpu["uuid"]), "CUDA numbers the GPUs otherwise than NVML"
+    assert [list(gpu.capability) for gpu in snapshot.driver.gpus] == [gpu["capability"] for gpu in torch["gpus"]]
+    for gpu, theirs in zip(snapshot.driver.gpus, torch["gpus"], strict=True):
+        assert gpu.uuid.endswith(theirs["uuid"]), "CUDA numbers the GPUs otherwise than NVML"

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from gpufleet.agent.runtime import activated
+from gpufleet.agent.probe.runtime import activated
 from gpufleet.agent.scripts import extension
 from gpufleet.agent.trials.compute import only
 from tests.gpu.machine import PATIENCE, line
@@ -17,7 +17,7 @@ BUILD = "extensions.build"
 def fused_adam_gap(machine):
     script = f"{inspect.getsource(extension)}\nimport torch\nprint(_adam_gap(torch, 'fused_adam', 'cuda'))"
     caches = dict.fromkeys(("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"), str(machine.folder))
-    env = activated(machine.python, machine.runtime["cuda_home"]) | only([machine.card().uuid]) | caches
+    env = activated(machine.python, machine.runtime["cuda_home"]) | only([machine.gpu().uuid]) | caches
     return float(run(machine.python, "-c", script, env=env, cwd=machine.folder, timeout=PATIENCE).stdout.split()[-1])
 
 

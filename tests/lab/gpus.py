@@ -11,7 +11,7 @@ EIGHT_A100S = (DRIVER / "a100x8.txt").read_text()
 NEW_DRIVER = EIGHT_A100S.replace("515.105.01", "580.95.05").replace("cuda 11070", "cuda 13000")
 # Healthy ones, with values from real machines.
 MACHINES = {path.stem: path.read_text() for path in sorted(DRIVER.glob("machines/*.txt"))}
-CARDS = {"H100": ("9.0", 81559), "V100": ("7.0", 32768), "RTX 4090": ("8.9", 24564), "A100": ("8.0", 40960)}
+GPUS = {"H100": ("9.0", 81559), "V100": ("7.0", 32768), "RTX 4090": ("8.9", 24564), "A100": ("8.0", 40960)}
 
 
 def uuid(index):
@@ -19,27 +19,27 @@ def uuid(index):
 
 
 def machine(driver, *names):
-    cards = [
-        f"gpu NVIDIA {name}\nuuid {uuid(index)}\ncompute_cap {CARDS[name][0]}\ntotal_mib {CARDS[name][1]}\nused_mib 4\n"
+    gpus = [
+        f"gpu NVIDIA {name}\nuuid {uuid(index)}\ncompute_cap {GPUS[name][0]}\ntotal_mib {GPUS[name][1]}\nused_mib 4\n"
         for index, name in enumerate(names)
     ]
-    return f"driver {driver}\ncuda {13000 if driver >= '580' else 12040}\n{''.join(cards)}"
+    return f"driver {driver}\ncuda {13000 if driver >= '580' else 12040}\n{''.join(gpus)}"
 
 
-def on_card(text, index, *lines):
-    """A machine's description, with more lines for one card. A later value wins."""
+def on_gpu(text, index, *lines):
+    """A machine's description, with more lines for one GPU. A later value wins."""
     blocks = text.split("\ngpu ")
     blocks[index + 1] += "\n" + "\n".join(lines) + "\n"
     return "\ngpu ".join(blocks)
 
 
-def on_all_cards(text, *lines):
+def on_all_gpus(text, *lines):
     for index in range(text.count("\ngpu ")):
-        text = on_card(text, index, *lines)
+        text = on_gpu(text, index, *lines)
     return text
 
 
-def without_card(text, index):
+def without_gpu(text, index):
     """As after a boot at which it was not found."""
     blocks = text.split("\ngpu ")
     del blocks[index + 1]

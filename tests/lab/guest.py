@@ -23,7 +23,7 @@ BASE = "linux-image-cloud-amd64,systemd-sysv,udev,dbus,openssh-server,python3,km
 BUILD_SECONDS = 3600
 INSTALL = """\
 import json, pathlib, sys, tempfile
-from agent.driver.apt_distribution import Debian
+from agent.actions.driver.apt_distribution import Debian
 packages = Debian(json.loads(sys.argv[1]), pathlib.Path(tempfile.mkdtemp()))
 packages.check_driver()
 packages.install_driver()

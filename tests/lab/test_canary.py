@@ -41,7 +41,7 @@ def test_nan_weights_reach_one_host_and_no_client_and_are_rolled_back(fleet):
             answers.add(fleet.continuation())
             time.sleep(1)
     said = deploy.result().text
-    assert "answers with rubbish" in said
+    assert "answers with garbage" in said
     assert "It is rolled back" in said
     assert (releases(fleet), fleet.restarted_since(pids), len(answers)) == (before, {"w1"}, 1)
     log = fleet.one.sh(f"journalctl -u gpufleet-w1 --since {since} --no-pager")

@@ -107,7 +107,7 @@ def test_a_taken_port_stops_the_deploy_before_any_change(fleet):
     assert fleet.restarted_since(before) == set()
 
 
-def test_a_damaged_bundle_is_refused_and_bundle_mends_it(fleet, bundle, tmp_path):
+def test_a_damaged_bundle_is_refused_and_bundle_fixes_it(fleet, bundle, tmp_path):
     folder = f"/opt/gpufleet/models/{SMOLLM['model'].replace('/', '--')}"
     checksum = fleet.one.sh(f"sha256sum {folder}/*/*/config.json").split()[0]
     fleet.one.sh(f"rm {folder}/*/*/config.json")

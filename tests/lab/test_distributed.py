@@ -65,8 +65,8 @@ def test_one_host_launches_the_job_on_the_others_with_pdsh(fleet, hostfile):
     assert output.count("the sum is 3 with /root/.cache/torch_extensions/cu130-") == 2
 
 
-CARDS = (ROOT / "src/gpufleet/agent/scripts/cards.py").read_text()
-# Stands in for a card that flips a bit, or a bus that loses a copy.
+GPUS = (ROOT / "src/gpufleet/agent/scripts/gpus.py").read_text()
+# Stands in for a GPU that flips a bit, or a bus that loses a copy.
 SPOILING = """
 import json, torch
 class Spoil(torch.overrides.TorchFunctionMode):
@@ -83,8 +83,8 @@ with Spoil():
 """
 
 
-def test_the_code_for_cards_tells_right_from_wrong_on_cpu_devices(fleet):
-    sound, (products, copies) = json.loads(fleet.one.sh(f"{RUN} python -", input=CARDS + SPOILING))
+def test_the_code_for_gpus_tells_right_from_wrong_on_cpu_devices(fleet):
+    sound, (products, copies) = json.loads(fleet.one.sh(f"{RUN} python -", input=GPUS + SPOILING))
     assert sound == [[], []]
     assert products == [{"places": [0], "fault": "1 of 1048576 entries of a matrix product are wrong"}]
     assert [tuple(fault["places"]) for fault in copies] == list(permutations(range(3), 2))

@@ -19,7 +19,7 @@ WORKERS = [{"name": name, "model": model, "env": ONE_THREAD} for name, model in 
 PORTS = {"w1": 21002, "mini": 21003, "e5": 21004}
 # Of unlike lengths, so that a batch has padding.
 TEXTS = ["A cat.", "query: how much protein should a woman eat in a day, according to the guidelines?"]
-# As the models' cards have it, one text at a time.
+# As the models' GPUs have it, one text at a time.
 REFERENCE = """
 import json, sys, torch, transformers
 for folder in sys.argv[2:]:

@@ -78,7 +78,7 @@ def test_a_worker_killed_in_the_validations_own_stream(fleet):
     assert "does not finish a stream" in finding["message"]
 
 
-def test_a_model_that_answers_with_rubbish(fleet):
+def test_a_model_that_answers_with_garbage(fleet):
     good = f"/opt/gpufleet/models/HuggingFaceTB--{MODEL}/{SMOLLM['revision']}/{MODEL}"
     bad = f"/srv/{MODEL}"
     # The header stays, so the file is whole. Every weight becomes NaN.
@@ -93,7 +93,7 @@ open("{bad}/model.safetensors", "wb").write(data[:start] + b"\\xff" * (len(data)
         fleet.workspace.write(inventory | {"one": inventory["one"] | {"ignore_checks": ["fastchat.generate"]}})
         fleet.pyinfra("serve", "-y", "--limit", "one")
         fleet.workspace.write(inventory)
-        assert "rubbish" in fleet.the_failure("one", "fastchat.generate")["message"]
+        assert "garbage" in fleet.the_failure("one", "fastchat.generate")["message"]
 
 
 def test_a_stranger_registered_as_a_worker(fleet):

@@ -7,14 +7,14 @@ from base64 import b64encode
 import pytest
 
 from tests.lab.fleet import ONE_THREAD, SMOLLM, write_echo_archive
-from tests.lab.gpus import EIGHT_A100S, NEW_DRIVER, machine, on_card, simulate, uuid, without_card
+from tests.lab.gpus import EIGHT_A100S, NEW_DRIVER, machine, on_gpu, simulate, uuid, without_gpu
 from tests.lab.hosts import lab
 from tests.lab.operator import BUILD_SECONDS, Operator
 from tests.support import eventually, free_ports, having, header
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
-# It works out the physical card as CUDA would: an ordinal counts within CUDA_VISIBLE_DEVICES, if that is set.
+# It works out the physical GPU as CUDA would: an ordinal counts within CUDA_VISIBLE_DEVICES, if that is set.
 REPORTING_HANDLER = """\
 import json, os
 
@@ -22,7 +22,7 @@ def handle(requests, context):
     ordinal = int(os.environ.get("LOCAL_RANK", context.system_properties["gpu_id"]))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
-    card = int(visible.split(",")[ordinal]) if visible else ordinal
+    GPU = int(visible.split(",")[ordinal]) if visible else ordinal
     seat = {"model": context.model_name, "pid": os.getpid(), "card": card}
     if not requests:
         with open(f"/tmp/seat-{os.getpid()}", "w") as file:
@@ -92,7 +92,7 @@ def test_a_host_is_not_moved_to_another_stack_unasked(fleet, inventory):
 
 
 def test_a_bundled_model_is_sized_before_it_is_sent(fleet, inventory):
-    simulate(fleet.one, on_card(NEW_DRIVER, 0, "used_mib 40000"))
+    simulate(fleet.one, on_gpu(NEW_DRIVER, 0, "used_mib 40000"))
     fleet.workspace.write(inventory | {"one": inventory["one"] | {"models_dir": "/opt/no-models-yet"}})
     host = fleet.workspace.json("plan", "--limit", "one")["hosts"]["one"]
     assert host["services"][1]["gpus"] == [3]
@@ -123,16 +123,16 @@ def seats(fleet, inventory):
 def as_the_driver_sees(seats):
     text = NEW_DRIVER
     for seat in seats:
-        text = on_card(text, seat["card"], f"process {seat['pid']} 9000 python", "used_mib 30000")
+        text = on_gpu(text, seat["gpu"], f"process {seat['pid']} 9000 python", "used_mib 30000")
     return text
 
 
-def test_no_torchserve_worker_of_either_kind_lands_on_a_full_card(seats):
-    cards = {
-        model: sorted(seat["card"] for seat in seats if seat["model"] == model)
+def test_no_torchserve_worker_of_either_kind_lands_on_a_full_gpu(seats):
+    gpus = {
+        model: sorted(seat["gpu"] for seat in seats if seat["model"] == model)
         for model in ("ordinary", "beside", "parallel")
     }
-    assert cards == {"ordinary": [3, 4, 5, 6, 7], "beside": [6, 7], "parallel": [3, 4, 5, 6]}
+    assert gpus == {"ordinary": [3, 4, 5, 6, 7], "beside": [6, 7], "parallel": [3, 4, 5, 6]}
 
 
 def test_the_services_user_joins_the_group_that_may_open_the_gpus(fleet, seats):
@@ -147,9 +147,9 @@ def test_validate_finds_each_worker_by_pid(fleet, seats):
     assert [found["one", check][:4] for check in ("driver.version", "gpu.arch", "gpu.memory")] == ["pass"] * 3
 
 
-def test_a_worker_on_another_card_is_named(fleet, seats):
+def test_a_worker_on_another_gpu_is_named(fleet, seats):
     stray = next(seat for seat in seats if seat["model"] == "parallel")
-    simulate(fleet.one, as_the_driver_sees([*seats, stray | {"card": 1}]))
+    simulate(fleet.one, as_the_driver_sees([*seats, stray | {"gpu": 1}]))
     message = fleet.the_failure("one", "gpu.ids", "--limit", "one")["message"]
     assert message == f"mixed has GPU 3,4,5,6,7, but pid {stray['pid']} is on GPU 1 ({uuid(1)})"
 
@@ -164,7 +164,7 @@ def test_its_own_memory_does_not_move_a_service(fleet, inventory, seats):
     assert fleet.workspace.json("plan", "--limit", "one")["hosts"]["one"]["changes"] == []
 
 
-def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
+def test_a_refusal_shows_who_holds_the_gpus(fleet, inventory, seats):
     simulate(fleet.one, as_the_driver_sees(seats))
     late = {"name": "late", "models": {"m": {"handler": "models/report.py"}}}
     fleet.workspace.write(
@@ -175,8 +175,8 @@ def test_a_refusal_shows_who_holds_the_cards(fleet, inventory, seats):
     assert all(f"(pid {seat['pid']})" in text for seat in seats)
 
 
-def test_after_a_reboot_without_gpu_0_the_services_wait_for_cuda_and_keep_their_cards(fleet, inventory, seats):
-    host, left = fleet.one, without_card(NEW_DRIVER, 0)
+def test_after_a_reboot_without_gpu_0_the_services_wait_for_cuda_and_keep_their_gpus(fleet, inventory, seats):
+    host, left = fleet.one, without_gpu(NEW_DRIVER, 0)
     simulate(host, left + "cuda_error 802\n")
     host.sh("rm /tmp/seat-*")
     host.reboot()
@@ -187,9 +187,7 @@ def test_after_a_reboot_without_gpu_0_the_services_wait_for_cuda_and_keep_their_
     simulate(host, left)
     eventually(lambda: len(host.sh("cat /tmp/seat-* 2>/dev/null; true").splitlines()) >= len(seats), 300)
     now = [json.loads(line) for line in host.sh("cat /tmp/seat-*").splitlines()]
-    assert sorted((one["model"], one["card"] + 1) for one in now) == sorted(
-        (one["model"], one["card"]) for one in seats
-    )
+    assert sorted((one["model"], one["gpu"] + 1) for one in now) == sorted((one["model"], one["gpu"]) for one in seats)
     fleet.workspace.write(inventory)
     assert "is now GPU 2" in fleet.invoke("plan", "--limit", "one", status=1).stdout
     simulate(host, NEW_DRIVER)

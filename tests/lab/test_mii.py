@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from gpufleet.agent.disk import link_or_copy
-from gpufleet.agent.models import as_stored
+from gpufleet.agent.actions.models import as_stored
+from gpufleet.agent.core.disk import link_or_copy
 from gpufleet.settings import ModelRef
 from gpufleet.stacks.bundle import Bundle
 from tests.lab.fleet import SMOLLM

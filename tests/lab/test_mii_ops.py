@@ -30,7 +30,7 @@ def site(tmp_path_factory, host, bundle):
     return operator
 
 
-def test_its_ops_are_built_for_the_cards_and_load(site, host):
+def test_its_ops_are_built_for_the_gpus_and_load(site, host):
     libraries = host.sh(f"find {SITE}/deepspeed -name '*.so'").split()
     assert len(libraries) == 5
     for library in libraries:

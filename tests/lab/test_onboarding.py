@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.lab.gpus import machine, on_card, simulate, unplug
+from tests.lab.gpus import machine, on_gpu, simulate, unplug
 from tests.lab.small import SmallFleet, write_small_stack
 from tests.support import having
 
@@ -51,8 +51,8 @@ def test_a_host_that_is_not_in_the_inventory_gets_its_entry(small, pair):
     ("fault", "status"),
     [("ecc_uncorrected 2", "fail"), ("deny EccErrors", "unknown")],
 )
-def test_a_bad_card_keeps_it_out_before_any_install_and_deploys_honour_that(small, pair, fault, status):
-    simulate(pair[1], on_card(H100S, 1, fault))
+def test_a_bad_gpu_keeps_it_out_before_any_install_and_deploys_honour_that(small, pair, fault, status):
+    simulate(pair[1], on_gpu(H100S, 1, fault))
     small.want("v1", device="auto")
     assert "a is refused" in small.invoke("onboard", "a", status=1).stdout
     assert (report(small)["accepted"], having(status, report(small)["reasons"])) == (False, {("a", "gpu.health")})

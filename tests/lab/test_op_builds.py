@@ -1,4 +1,4 @@
-"""The long compiles: the real nvcc building for simulated cards, and the older stacks' own compilers."""
+"""The long compiles: the real nvcc building for simulated GPUs, and the older stacks' own compilers."""
 
 import re
 import shutil
@@ -23,7 +23,7 @@ def built_for(host, stack=STACK):
     return re.findall(r"\.(sm_\d+)\.cubin", host.sh(f"{stack}/cuda/bin/cuobjdump --list-elf {op}"))
 
 
-def test_like_hosts_build_fused_adam_once_for_exactly_their_cards(site):
+def test_identical_hosts_build_fused_adam_once_for_exactly_their_gpus(site):
     for host in (site.a, site.b):
         simulate(host, machine("580.95.05", "V100", "RTX 4090"))
     site.write(a={}, b={"prefix": "/opt/other"})
@@ -36,7 +36,7 @@ def test_like_hosts_build_fused_adam_once_for_exactly_their_cards(site):
     site.pyinfra("remove", "-y", "--limit", "b")
 
 
-def test_cards_that_do_not_compute_are_the_one_cause(site):
+def test_gpus_that_do_not_compute_are_the_one_cause(site):
     """The simulated ones have no CUDA behind them."""
     site.write(a={})
     assert "GPU 0,1: RuntimeError" in site.the_failure("a", "gpu.compute", "--deep", "--only", "gpu")["message"]

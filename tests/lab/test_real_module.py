@@ -1,4 +1,4 @@
-"""Debian's real driver on a real kernel. Only the card on the PCI bus is simulated. The tests go on from each other."""
+"""Debian's real driver on a real kernel. Only the GPU on the PCI bus is simulated. The tests go on from each other."""
 
 import pytest
 
@@ -49,7 +49,7 @@ def site(tmp_path_factory, host):
 
 
 def install(site, *arguments):
-    """It never succeeds, since the module finds no card."""
+    """It never succeeds, since the module finds no GPU."""
     return site.pyinfra("driver", "-y", *arguments, status=1, timeout=3600).text
 
 

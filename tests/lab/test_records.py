@@ -38,7 +38,7 @@ def small(installed):
         ("current/stack/stack.json", True),
     ],
 )
-def test_damaged_records_fail_host_state_and_repair_mends_them(small, names, restarts):
+def test_damaged_records_fail_host_state_and_repair_fixes_them(small, names, restarts):
     host, before = small.hosts["ctl"], small.hosts["ctl"].sh(PIDS)
     host.sh(f"cd /opt/gpufleet && truncate -s 0 {names}")
     findings = small.validate()

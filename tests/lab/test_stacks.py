@@ -1,4 +1,4 @@
-"""cu128 and cu117, installed and serving, and a wheel for a like host. test_op_builds.py has what compiles for long."""
+"""cu128 and cu117, installed and serving, and a shared wheel. test_op_builds.py has what compiles for long."""
 
 import tempfile
 from contextlib import contextmanager
@@ -74,4 +74,4 @@ def test_a_like_host_gets_the_wheel_and_compiles_nothing(tmp_path, store):
         site = Site(tmp_path, hosts, store.bundle)
         site.write(a={"device": "cpu"}, b={"device": "cpu"})
         output = site.pyinfra("stack", "-y").text
-    assert ("reusing cpu_adam, built on a like host" in output, "building deepspeed" in output) == (True, False)
+    assert ("reusing cpu_adam, built on an identical host" in output, "building deepspeed" in output) == (True, False)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent.model_size import measure
+from gpufleet.agent.probe.model_size import measure
 from gpufleet.services import fastchat_loading
 from gpufleet.services.memory import cached
 from gpufleet.services.quantization import METHODS
 from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.lock import load_locks
-from tests.paper import plan_of, sized, workers
+from tests.fakes import plan_of, sized, workers
 from tests.support import ROOT
 
 TOKENS = 20

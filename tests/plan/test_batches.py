@@ -1,10 +1,10 @@
-"""The order of switches and the failure budget, on paper. The lab tests switch for real."""
+"""The order of switches and the failure budget, without hosts. The lab tests switch for real."""
 
 import pytest
 
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.batches import Schedule
-from tests.paper import WORKER, PaperFleet, fleet_of, sized
+from tests.fakes import WORKER, FakeFleet, fleet_of, sized
 
 
 def fleet(models, **data):
@@ -13,12 +13,12 @@ def fleet(models, **data):
         for number, model in enumerate(models)
     }
     hosts["ctl"] = {"fastchat_controller": {}}
-    return PaperFleet({name: host | {"device": "cpu"} | data for name, host in hosts.items()})
+    return FakeFleet({name: host | {"device": "cpu"} | data for name, host in hosts.items()})
 
 
-def roll(paper, failing=()):
-    schedule, batches = Schedule(paper.plan(), list(paper.hosts)), []
-    for _, batch in schedule.batches(list(paper.hosts)):
+def roll(fake, failing=()):
+    schedule, batches = Schedule(fake.plan(), list(fake.hosts)), []
+    for _, batch in schedule.batches(list(fake.hosts)):
         batches.append(" ".join(batch))
         schedule.record(batch, [name for name in batch if name in failing])
     return batches, schedule
@@ -69,12 +69,12 @@ def test_bad_settings(data):
 
 
 def test_too_little_disk_for_a_model_is_found_before_the_install():
-    paper = fleet("a")
+    fake = fleet("a")
     state = sized()["org/model@main"] | {"fault": "it is missing", "replace": True}
-    snapshot = paper.snapshots["w0"]
-    paper.snapshots["w0"] = snapshot.model_validate(snapshot.model_dump() | {"models": {"org/a@main": state}})
-    assert paper.changes("w0").refusals() == []
-    paper.snapshots["w0"].disks[0].free = 10**10
-    assert [problem.message for problem in paper.changes("w0").refusals()] == [
+    snapshot = fake.snapshots["w0"]
+    fake.snapshots["w0"] = snapshot.model_validate(snapshot.model_dump() | {"models": {"org/a@main": state}})
+    assert fake.changes("w0").refusals() == []
+    fake.snapshots["w0"].disks[0].free = 10**10
+    assert [problem.message for problem in fake.changes("w0").refusals()] == [
         "the stack and the models need 13.5 GB in /opt/gpufleet, and 10.0 GB is free"
     ]

@@ -3,7 +3,7 @@ import pytest
 from gpufleet.plan.driver import plan_driver
 from gpufleet.snapshot.hardware import Driver, GpuProcess
 from gpufleet.snapshot.system import System
-from tests.paper import bare, driver, fleet_of
+from tests.fakes import bare, driver, fleet_of
 
 K80, P100, V100, T4, H100, RTX4090, B200, RTX5090 = 0x102D, 0x15F8, 0x1DB5, 0x1EB8, 0x2330, 0x2684, 0x2901, 0x2B85
 GT710, P400 = 0x128B, 0x1CB3
@@ -27,7 +27,7 @@ def planned(data=(), snapshot=(), **system):
         *((devices, "proprietary") for devices in ([P100], [V100], [V100, H100])),
     ],
 )
-def test_modules_follow_the_cards(devices, modules):
+def test_modules_follow_the_gpus(devices, modules):
     plan = planned(devices=devices)
     assert (plan.action, plan.wanted["branch"], plan.wanted["modules"], plan.problems) == ("install", 580, modules, [])
 
@@ -82,10 +82,10 @@ BUSY = driver(version="535.54.03", processes=[GpuProcess(pid=41, name="train", u
 @pytest.mark.parametrize(
     ("data", "snapshot", "system", "expected"),
     [
-        ({}, {}, {"devices": []}, "no NVIDIA card"),
+        ({}, {}, {"devices": []}, "no NVIDIA GPU"),
         ({}, {}, {"devices": [K80]}, "before Maxwell"),
         ({}, {}, {"devices": [V100, B200]}, "no module runs both"),
-        ({"driver_branch": 590}, {}, {"devices": [V100]}, "dropped its cards"),
+        ({"driver_branch": 590}, {}, {"devices": [V100]}, "dropped its GPUs"),
         ({"driver_modules": "open"}, {}, {"devices": [V100]}, "before Turing"),
         ({"driver_modules": "proprietary"}, {}, {"devices": [B200]}, "no proprietary modules"),
         ({"driver_branch": 570, "stack": "cu130"}, {}, {}, "its stack needs driver 580"),
@@ -97,7 +97,7 @@ BUSY = driver(version="535.54.03", processes=[GpuProcess(pid=41, name="train", u
         ({}, {"driver": Driver(error="no answer", fault="silent")}, {}, "could not be read"),
         ({"stack": "cu130"}, {"driver": BUSY}, {}, "in use by train (pid 41 of ada)"),
         ({}, {"driver": MISMATCH}, {"users": [{"pid": 7, "name": "python"}]}, "in use by python"),
-        ({}, {}, DEBIAN_13 | {"devices": [V100]}, "debian13 has no branch that still runs its cards"),
+        ({}, {}, DEBIAN_13 | {"devices": [V100]}, "debian13 has no branch that still runs its GPUs"),
         ({"driver_branch": 580}, {}, DEBIAN_13, "begins at branch 590"),
         (OWN, {}, {"names": ["rocky", "rhel"], "version": "9.4"}, "only Debian and Ubuntu"),
         (OWN, {}, DEBIAN_12 | {"unenrolled_key": "/key"}, "Secure Boot"),
@@ -137,10 +137,10 @@ def test_the_branches_that_will_do(data, system, expected):
         ({}, [H100, P400], "proprietary", None),
     ],
 )
-def test_an_old_display_card_holds_nothing_back(data, devices, modules, left_out):
+def test_an_old_display_gpu_holds_nothing_back(data, devices, modules, left_out):
     plan = planned(data, devices=devices, displays=[GT710, P400, RTX4090, RTX5090])
     assert (plan.action, plan.wanted["modules"], plan.problems) == ("install", modules, [])
-    assert f"old card {left_out} without" in plan.summary if left_out else "old card" not in plan.summary
+    assert f"old GPU {left_out} without" in plan.summary if left_out else "old GPU" not in plan.summary
 
 
 @pytest.mark.parametrize(("snapshot", "action"), [({}, "install"), ({"driver": driver()}, "fabric manager")])
@@ -156,9 +156,9 @@ def test_a_login_screen_does_not_keep_it_from_a_reboot():
     assert (plan.action, plan.problems) == ("reboot", [])
 
 
-def test_a_clashing_apt_source_is_mended_while_the_gpus_work():
+def test_a_clashing_apt_source_is_fixed_while_the_gpus_work():
     plan = planned(snapshot={"driver": BUSY}, stale_source=True)
-    assert (plan.action, plan.problems) == ("mend source", [])
+    assert (plan.action, plan.problems) == ("fix source", [])
 
 
 NOT_LOADED = Driver(error="Driver Not Loaded", fault="no module")

@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from gpufleet.agent.common import Failure
-from gpufleet.agent.model_size import measure
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.probe.model_size import measure
 from gpufleet.errors import UsageError
 from gpufleet.stacks.cataloguing import catalogue_of, write_catalogue
 from gpufleet.stacks.lock import load_locks
-from tests.paper import WORKER, PaperFleet, bare, driver, flag, plan_of, sized, workers
+from tests.fakes import WORKER, FakeFleet, bare, driver, flag, plan_of, sized, workers
 from tests.support import ROOT, header
 
 A100, H100 = {"total_mib": 40960}, {"name": "H100", "capability": (9, 0), "total_mib": 81559}
@@ -50,9 +50,9 @@ def quantized(method, config=LLAMA, **more):
     return config | {"quantization_config": {"quant_method": method, **more}}
 
 
-def planned(models, card=A100, stack="cu130", workspace=ROOT, host=(), **worker):
+def planned(models, gpu=A100, stack="cu130", workspace=ROOT, host=(), **worker):
     data = workers(worker) | {"stack": stack} | dict(host)
-    return plan_of(data, workspace, driver=driver([0, 0], **card), models=models)
+    return plan_of(data, workspace, driver=driver([0, 0], **gpu), models=models)
 
 
 def said(plan):
@@ -93,11 +93,11 @@ def test_the_cache_of_a_million_tokens(config, stack, numbers):
 
 
 @pytest.mark.parametrize(
-    ("config", "cards", "numbers"),
+    ("config", "gpus", "numbers"),
     [(MISTRAL, 1, 32 * 2048), (FALCON_40B, 2, 60 * 4 * 128), (shape("llama", 32, 32, 1, 4096), 2, 32 * 256)],
 )
-def test_mii_keeps_every_token_and_at_least_one_kv_head_on_each_card(config, cards, numbers):
-    host = {"mii": [WORKER | {"gpu_count": cards, "cache_tokens": 2**20}]}
+def test_mii_keeps_every_token_and_at_least_one_kv_head_on_each_gpu(config, gpus, numbers):
+    host = {"mii": [WORKER | {"gpu_count": gpus, "cache_tokens": 2**20}]}
     assert cache_gib(plan_of(host, driver=driver([0, 0]), models=model(config))) == 2 * numbers / 1024
 
 
@@ -111,11 +111,11 @@ def test_mii_keeps_every_token_and_at_least_one_kv_head_on_each_card(config, car
         ({"model_type": "t5"}, {}, "only if its name has flan-"),
         (quantized("fp8"), {}, "FP8 (fp8), which needs compute capability 8.9 or newer, which GPU 0, A100"),
         (quantized("fp8"), {"host": {"device": "cpu"}}, "runs on the CPU"),
-        (quantized("fp8"), {"card": L4, "stack": "cu117"}, "4.44.2 of cu117 does not know its quantization, fp8"),
-        (quantized("fp8"), {"card": H100, "args": ["--load-8bit"]}, "--load-8bit reads plain weights"),
-        (quantized("fbgemm_fp8"), {"card": L4}, "compute capability 9.0"),
-        (quantized("fbgemm_fp8"), {"card": H100}, "needs fbgemm-gpu-genai"),
-        (quantized("compressed-tensors"), {"card": H100}, '--base cu130 --add "compressed-tensors"'),
+        (quantized("fp8"), {"gpu": L4, "stack": "cu117"}, "4.44.2 of cu117 does not know its quantization, fp8"),
+        (quantized("fp8"), {"gpu": H100, "args": ["--load-8bit"]}, "--load-8bit reads plain weights"),
+        (quantized("fbgemm_fp8"), {"gpu": L4}, "compute capability 9.0"),
+        (quantized("fbgemm_fp8"), {"gpu": H100}, "needs fbgemm-gpu-genai"),
+        (quantized("compressed-tensors"), {"gpu": H100}, '--base cu130 --add "compressed-tensors"'),
         (quantized("gptq") | OWN_CODE, {}, "needs optimum and gptqmodel"),
         (quantized("gptq"), {"stack": "cu117"}, "needs optimum and auto-gptq"),
         (quantized("awq"), {}, "needs autoawq"),
@@ -135,7 +135,7 @@ def test_what_the_stack_cannot_load_is_refused(config, options, words):
     [
         (LLAMA | {"model_type": "baichuan"} | OWN_CODE, {"stack": "cu117"}, None),
         ({"model_type": "mpnet", "architectures": ["MPNetModel"]}, {}, None),
-        (quantized("fp8"), {"card": L4}, None),
+        (quantized("fp8"), {"gpu": L4}, None),
         (quantized("gptq"), {"args": ["--gptq-wbits", "4"]}, None),
         (LLAMA | {"auto_map": {"AutoModelForCausalLM": "org/other--own.Model"}}, {}, "org/other--own.py"),
         (LLAMA | {"model_type": "jamba"}, {}, "hand FastChat no cache"),
@@ -160,11 +160,11 @@ def test_fastchat_takes_another_class_for_some_names(name, config):
     assert planned({f"{name}@main": model(config)["org/model@main"]}, model=name).release
 
 
-def test_fp8_gets_the_card_that_runs_it():
-    cards = driver([0, 0])
-    vars(cards.cards[1]).update(H100)
-    plan = plan_of(workers({}), driver=cards, models=model(quantized("fp8")))
-    assert ([card.name for card in plan.services[1].cards], plan.problems) == (["H100"], [])
+def test_fp8_gets_the_gpu_that_runs_it():
+    gpus = driver([0, 0])
+    vars(gpus.gpus[1]).update(H100)
+    plan = plan_of(workers({}), driver=gpus, models=model(quantized("fp8")))
+    assert ([gpu.name for gpu in plan.services[1].gpus], plan.problems) == (["H100"], [])
 
 
 def test_mxfp4_counts_unpacked_unless_the_stack_has_its_kernels(tmp_path):
@@ -184,7 +184,7 @@ def test_a_stack_of_ones_own_has_the_packages_that_it_has(tmp_path):
     assert planned(model(quantized("awq")), **mine).release
     assert "needs hqq>=0.2.1" in said(planned(model(quantized("hqq")), **mine))
     eight_bits = model(quantized("bitsandbytes", load_in_8bit=True))
-    assert "moves a model onto a single card" in said(planned(eight_bits, **mine))
+    assert "moves a model onto a single GPU" in said(planned(eight_bits, **mine))
     assert planned(eight_bits, gpu_count=2, **mine).release
     four_bits = quantized("compressed-tensors", config_groups={"g": {"weights": {"num_bits": 4}}})
     assert "weights 16.0 GiB once" in said(planned(model(four_bits, weight_packed=("I32", 2**30, 2**32)), **mine))
@@ -217,7 +217,7 @@ def test_a_workspace_catalogue_tells_of_a_later_release(tmp_path):
     assert "model.loadable" not in said(planned(model(LLAMA | {"model_type": "qwen3_5"}), **mine))
     assert cache_gib(planned(model(DEEPSEEK), cache_tokens=2**20, **mine)) == round(27 * 576 * 2 / 1024, 1)
     assert "fp8 is unpacked" in said(planned(model(quantized("fp8", DEEPSEEK)), **mine))
-    with pytest.raises(Failure, match="not where other releases have them"):
+    with pytest.raises(HostError, match="not where other releases have them"):
         catalogue_of("6.0", lambda module: "")
     path.write_text('{"format": 1, "version": "soon"}')
     with pytest.raises(UsageError, match="fix: Delete it"):
@@ -225,15 +225,15 @@ def test_a_workspace_catalogue_tells_of_a_later_release(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "cards", "words"),
+    ("config", "gpus", "words"),
     [
         (quantized("fp8"), 1, "MII reads only plain ones"),
         (LLAMA | {"model_type": "qwen"} | OWN_CODE, 1, "runs no model's own code"),
         (shape("llama", 32, 24, 8, 3072), 3, "8 KV heads cannot be split over 3"),
     ],
 )
-def test_what_mii_cannot_load(config, cards, words):
-    host = {"mii": [WORKER | {"gpu_count": cards}]}
+def test_what_mii_cannot_load(config, gpus, words):
+    host = {"mii": [WORKER | {"gpu_count": gpus}]}
     (problem,) = plan_of(host, driver=driver([0] * 3, **H100), models=model(config)).problems
     assert (problem.check, words in problem.message) == ("model.loadable", True)
 
@@ -242,7 +242,7 @@ def test_what_mii_cannot_load(config, cards, words):
 @pytest.mark.parametrize("manager", ["systemd", "supervisor"])
 def test_a_service_that_runs_is_not_refused_until_its_model_or_stack_changes(device, manager):
     host = workers({}) | {"device": device}
-    fleet = PaperFleet({"h": host}, driver=driver(), models=sized(), systemd=manager == "systemd")
+    fleet = FakeFleet({"h": host}, driver=driver(), models=sized(), systemd=manager == "systemd")
     unknown = bare(models=model(FALCON_40B | {"model_type": "x"}, a=("F16", 10**11, 2))).models["org/model@main"]
     fleet.snapshots["h"].models["org/model@main"].size = unknown.size
     assert (fleet.changes("h").refusals(), fleet.changes("h").release_is_due) == ([], False)

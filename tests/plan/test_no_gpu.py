@@ -2,17 +2,17 @@
 
 import pytest
 
-from gpufleet.agent import kernel_module
+from gpufleet.agent.probe import kernel_module
 from gpufleet.plan.no_gpu import no_gpu
 from gpufleet.snapshot.hardware import Driver
-from tests.paper import bare
+from tests.fakes import bare
 
 NOT_LOADED = Driver(error="the NVIDIA driver does not start: Driver Not Loaded", fault="no module")
 UNKNOWN = Driver(error="the NVIDIA driver does not start: Unknown Error", fault="failed")
 ATTEMPT = "[   4.1] nvidia-nvlink: Nvlink Core is being initialized, major device number 246\n"
 LOADING = "[   4.2] NVRM: loading NVIDIA UNIX x86_64 Kernel Module  595.71.05\n"
 # The lines are as NVIDIA's open-gpu-kernel-modules and Linux's module loader print them.
-NO_CARD = "[   4.2] NVRM: No NVIDIA GPU found.\n"
+NO_GPU = "[   4.2] NVRM: No NVIDIA GPU found.\n"
 NO_BAR = """\
 [   4.2] NVRM: This PCI I/O region assigned to your NVIDIA device is invalid:
          NVRM: BAR1 is 0M @ 0x0 (PCI:0000:3b:00.0)
@@ -44,8 +44,8 @@ def finding(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("log", "said", "fix"),
     [
-        ((ATTEMPT + NO_CARD) * 50, "says: No NVIDIA GPU found.. ", "seated"),
-        (ATTEMPT + NO_CARD + ATTEMPT + NO_BAR, "says: This PCI I/O region", "Above 4G"),
+        ((ATTEMPT + NO_GPU) * 50, "says: No NVIDIA GPU found.. ", "seated"),
+        (ATTEMPT + NO_GPU + ATTEMPT + NO_BAR, "says: This PCI I/O region", "Above 4G"),
         (ATTEMPT + NO_GSP, "not supported by open nvidia.ko", "with the proprietary"),
         (ATTEMPT + NO_GSP + NO_BAR, "BAR1 is 0M", "Above 4G"),
         (REJECTED, "unavailable key", "mokutil"),
@@ -58,7 +58,7 @@ def test_an_installed_module_that_does_not_load(finding, log, said, fix):
     assert (said in text, fix in text, "Install" in text) == (True, True, False), text
 
 
-def test_nouveau_has_the_cards(finding):
+def test_nouveau_has_the_gpus(finding):
     log = ATTEMPT + "[ 4.2] NVRM: The NVIDIA probe routine was not called for 1 device(s).\n"
     assert "Blacklist nouveau" in finding(log, nouveau=True)
 

@@ -1,43 +1,43 @@
 import pytest
 
 from gpufleet.snapshot.hardware import GpuProcess
-from tests.paper import TORCHSERVE, PaperFleet, bare, driver, flag, plan_of, sized, workers
+from tests.fakes import TORCHSERVE, FakeFleet, bare, driver, flag, plan_of, sized, workers
 
 THIRTEEN_B = sized(13_015_864_320, cached_values=2 * 40 * 5120)
 
 
-def cards(plan):
-    return [[card.index for card in service.cards] for service in plan.services[1:]]
+def gpus(plan):
+    return [[gpu.index for gpu in service.gpus] for service in plan.services[1:]]
 
 
 def mixed(*kinds):
     found = driver([0] * len(kinds))
-    for card, changes in zip(found.cards, kinds, strict=True):
-        vars(card).update(changes)
+    for gpu, changes in zip(found.gpus, kinds, strict=True):
+        vars(gpu).update(changes)
     return found
 
 
-def test_named_cards_come_first_and_busy_ones_are_passed_over():
+def test_named_gpus_come_first_and_busy_ones_are_passed_over():
     plan = plan_of(workers({"gpu_count": 2}, {"gpus": [f"GPU-{1:036}"]}), driver=driver([39000, 0, 0, 0]))
-    assert cards(plan) == [[2, 3], [1]]
+    assert gpus(plan) == [[2, 3], [1]]
     assert plan.services[1].process.env["CUDA_VISIBLE_DEVICES"] == f"GPU-{2:036},GPU-{3:036}"
     assert flag(plan.services[1], "--num-gpus") == "2"
 
 
-def test_a_card_is_shared_only_if_both_services_say_so():
-    assert cards(plan_of(workers({"share_gpus": True}, {"share_gpus": True}), driver=driver())) == [[0], [0]]
+def test_a_gpu_is_shared_only_if_both_services_say_so():
+    assert gpus(plan_of(workers({"share_gpus": True}, {"share_gpus": True}), driver=driver())) == [[0], [0]]
     (problem,) = plan_of(workers({"gpus": [0], "share_gpus": True}, {"gpus": [0]}), driver=driver()).problems
     assert "also given to w0" in problem.message
 
 
-@pytest.mark.parametrize(("wanted", "card"), [({"gpus": [5]}, {}), ({"gpu_count": 2}, {}), ({}, {"mig": True})])
-def test_cards_that_are_not_to_be_had_are_refused_with_a_table(wanted, card):
-    (problem,) = plan_of(workers(wanted), driver=driver(**card)).problems
+@pytest.mark.parametrize(("wanted", "gpu"), [({"gpus": [5]}, {}), ({"gpu_count": 2}, {}), ({}, {"mig": True})])
+def test_gpus_that_are_not_to_be_had_are_refused_with_a_table(wanted, gpu):
+    (problem,) = plan_of(workers(wanted), driver=driver(**gpu)).problems
     assert "GPU 0: A100, 0 of 40960 MiB used" in problem.message
 
 
 @pytest.mark.parametrize(
-    ("card", "row"),
+    ("gpu", "row"),
     [
         ({"error": "GPU is lost"}, "GPU 0: GPU is lost"),
         ({"mig": True}, "in MIG mode"),
@@ -46,44 +46,44 @@ def test_cards_that_are_not_to_be_had_are_refused_with_a_table(wanted, card):
         ({"processes": [GpuProcess(pid=5, name="train", user="ada", mib=300)]}, "held by train (pid 5 of ada)"),
     ],
 )
-def test_a_card_that_is_unhealthy_or_in_use_is_not_picked(card, row):
-    assert cards(plan_of(workers({}), driver=mixed(card, {}))) == [[1]]
-    assert row in plan_of(workers({"gpu_count": 2}), driver=mixed(card, {})).problems[0].message
+def test_a_gpu_that_is_unhealthy_or_in_use_is_not_picked(gpu, row):
+    assert gpus(plan_of(workers({}), driver=mixed(gpu, {}))) == [[1]]
+    assert row in plan_of(workers({"gpu_count": 2}), driver=mixed(gpu, {})).problems[0].message
 
 
-def test_picked_cards_are_of_one_kind_that_the_model_fits():
+def test_picked_gpus_are_of_one_kind_that_the_model_fits():
     small = {"name": "T4", "total_mib": 15360, "capability": (7, 5)}
-    assert cards(plan_of(workers({"gpu_count": 2}), driver=mixed(small, {}, {}))) == [[1, 2]]
-    assert cards(plan_of(workers({}), driver=mixed(small, {}), models=THIRTEEN_B)) == [[1]]
-    assert cards(plan_of(workers({}, {"gpu_count": 2}), driver=mixed({}, {}, small))) == [[2], [0, 1]]
+    assert gpus(plan_of(workers({"gpu_count": 2}), driver=mixed(small, {}, {}))) == [[1, 2]]
+    assert gpus(plan_of(workers({}), driver=mixed(small, {}), models=THIRTEEN_B)) == [[1]]
+    assert gpus(plan_of(workers({}, {"gpu_count": 2}), driver=mixed({}, {}, small))) == [[2], [0, 1]]
 
 
-def test_cards_are_remembered_by_uuid():
-    fleet = PaperFleet({"h": workers({})}, driver=driver([39000, 0, 0]))
+def test_gpus_are_remembered_by_uuid():
+    fleet = FakeFleet({"h": workers({})}, driver=driver([39000, 0, 0]))
     found = fleet.snapshots["h"].driver
-    found.cards = [card.model_copy(update={"index": index}) for index, card in enumerate(found.cards[1:])]
-    (card,) = fleet.plan()["h"].services[1].cards
-    assert (card.index, card.uuid) == (0, f"GPU-{1:036}")
+    found.gpus = [gpu.model_copy(update={"index": index}) for index, gpu in enumerate(found.gpus[1:])]
+    (gpu,) = fleet.plan()["h"].services[1].gpus
+    assert (gpu.index, gpu.uuid) == (0, f"GPU-{1:036}")
 
 
 @pytest.mark.parametrize("seen", ["by pid", "in a container", "not at all"])
 def test_a_redeploy_is_not_misled_by_the_services_own_memory(seen):
-    fleet = PaperFleet({"h": workers({"gpu_count": 2})}, driver=driver([0] * 4, total_mib=24576), models=THIRTEEN_B)
-    for card in fleet.snapshots["h"].driver.cards[:2] if seen != "by pid" else ():
-        card.processes = [GpuProcess(pid=90001, mib=15000)] if seen == "in a container" else None
+    fleet = FakeFleet({"h": workers({"gpu_count": 2})}, driver=driver([0] * 4, total_mib=24576), models=THIRTEEN_B)
+    for gpu in fleet.snapshots["h"].driver.gpus[:2] if seen != "by pid" else ():
+        gpu.processes = [GpuProcess(pid=90001, mib=15000)] if seen == "in a container" else None
     assert (fleet.changes("h").refusals(), fleet.changes("h").release_is_due) == ([], False)
     assert "has room for 24.0 GiB" in fleet.said("gpu.memory")
 
 
-def test_the_cards_of_a_service_that_leaves_are_free_unless_a_stranger_came():
-    fleet = PaperFleet({"h": workers({})}, driver=driver([0, 0]))
+def test_the_gpus_of_a_service_that_leaves_are_free_unless_a_stranger_came():
+    fleet = FakeFleet({"h": workers({})}, driver=driver([0, 0]))
     fleet.hosts["h"]["fastchat_workers"][0]["name"] = "renamed"
-    assert cards(fleet.plan()["h"]) == [[0]]
-    fleet.snapshots["h"].driver.cards[0].processes.append(GpuProcess(pid=5, lineage=[5], mib=500))
-    assert cards(fleet.plan()["h"]) == [[1]]
+    assert gpus(fleet.plan()["h"]) == [[0]]
+    fleet.snapshots["h"].driver.gpus[0].processes.append(GpuProcess(pid=5, lineage=[5], mib=500))
+    assert gpus(fleet.plan()["h"]) == [[1]]
 
 
-def test_a_named_card_that_others_use_is_noted():
+def test_a_named_gpu_that_others_use_is_noted():
     plan = plan_of({"torchserve": [TORCHSERVE | {"gpus": [0]}]}, driver=driver([30000]))
     assert plan.problems == []
     assert [note.check for note in plan.notes] == ["gpu.memory", "gpu.ids"]
@@ -133,26 +133,26 @@ def test_a_size_that_cannot_be_learnt_is_unknown_and_learning_it_later_restarts_
     plan = plan_of(workers({}), driver=driver())
     assert (plan.problems, "--max-gpu-memory" in plan.services[1].process.command) == ([], False)
     assert "whether w0 fits is unknown" in plan.notes[0].message
-    fleet = PaperFleet({"h": workers({})}, driver=driver())
+    fleet = FakeFleet({"h": workers({})}, driver=driver())
     fleet.snapshots["h"].models = bare(models=sized()).models
     assert not fleet.changes("h").release_is_due
 
 
 def test_a_limit_stays_while_others_come_and_go():
-    fleet = PaperFleet({"h": workers({})}, driver=driver(), models=sized())
-    fleet.snapshots["h"].driver.cards[0].used_mib += 5000
+    fleet = FakeFleet({"h": workers({})}, driver=driver(), models=sized())
+    fleet.snapshots["h"].driver.gpus[0].used_mib += 5000
     assert not fleet.changes("h").release_is_due
     fleet.hosts["h"]["fastchat_workers"][0]["cache_tokens"] = 8192
     assert flag(fleet.plan()["h"].services[1], "--max-gpu-memory") == f"{40960 - 5000 - 4096 - 1024}MiB"
 
 
-def test_a_desktop_does_not_hold_a_card():
+def test_a_desktop_does_not_hold_a_gpu():
     desktop = {"used_mib": 700, "processes": [GpuProcess(pid=5, name="gnome-remote-de", mib=260)]}
-    assert cards(plan_of(workers({}), driver=mixed(desktop))) == [[0]]
+    assert gpus(plan_of(workers({}), driver=mixed(desktop))) == [[0]]
 
 
 def test_a_worker_from_a_release_without_limits_is_not_restarted_for_one():
-    fleet = PaperFleet({"h": workers({})}, driver=driver())
+    fleet = FakeFleet({"h": workers({})}, driver=driver())
     snapshot = fleet.snapshots["h"]
     snapshot.remembered("w0").memory_limit, snapshot.models = None, bare(models=sized()).models
     assert not fleet.changes("h").starts
@@ -165,5 +165,5 @@ def test_a_worker_from_a_release_without_limits_is_not_restarted_for_one():
 def test_placement_judges_health_as_the_check_does():
     found = mixed({"pci": "00000000:07:00.0"}, {"ecc_errors": 1}, {"unread": {"ecc_errors": "no result"}}, {})
     xids = [{"pci": "0000:07:00", "number": 119}]
-    assert cards(plan_of(workers({}), driver=found, xids=xids)) == [[3]]
-    assert cards(plan_of(workers({}) | {"thresholds": {"ecc_errors": 5}}, driver=found, xids=xids)) == [[1]]
+    assert gpus(plan_of(workers({}), driver=found, xids=xids)) == [[3]]
+    assert gpus(plan_of(workers({}) | {"thresholds": {"ecc_errors": 5}}, driver=found, xids=xids)) == [[1]]

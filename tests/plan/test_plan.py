@@ -1,8 +1,9 @@
 import pytest
 
 from gpufleet.snapshot.hardware import Driver
-from gpufleet.snapshot.host import Change, Listener
-from tests.paper import TORCHSERVE, PaperFleet, bare, driver, flag, fleet_of, plan_of, three_hosts, workers
+from gpufleet.snapshot.host import Listener
+from gpufleet.snapshot.stacks import Change
+from tests.fakes import TORCHSERVE, FakeFleet, bare, driver, flag, fleet_of, plan_of, three_hosts, workers
 
 
 def test_one_host_binds_only_loopback():
@@ -11,7 +12,7 @@ def test_one_host_binds_only_loopback():
 
 
 def test_a_port_that_a_peer_needs_binds_the_hosts_address():
-    plan = PaperFleet(three_hosts()).plan()
+    plan = FakeFleet(three_hosts()).plan()
     assert [service.bind for service in plan["ctl"].services] == ["192.0.2.1", "127.0.0.1"]
     worker = plan["one"].services[0]
     assert flag(worker, "--host") == "192.0.2.2"
@@ -22,7 +23,7 @@ def test_a_port_that_a_peer_needs_binds_the_hosts_address():
 def test_an_ipv6_address_is_bracketed():
     hosts = three_hosts()
     hosts["ctl"]["address"] = "2001:db8::1"
-    assert flag(PaperFleet(hosts).plan()["one"].services[0], "--controller-address") == "http://[2001:db8::1]:21001"
+    assert flag(FakeFleet(hosts).plan()["one"].services[0], "--controller-address") == "http://[2001:db8::1]:21001"
 
 
 @pytest.mark.parametrize(
@@ -32,13 +33,13 @@ def test_an_ipv6_address_is_bracketed():
 def test_a_name_that_the_host_cannot_serve_on_is_refused(found, words):
     hosts = three_hosts()
     hosts["ctl"]["address"] = "ctl"
-    (problem,) = PaperFleet(hosts, addresses={"ctl": found}).plan()["ctl"].problems
+    (problem,) = FakeFleet(hosts, addresses={"ctl": found}).plan()["ctl"].problems
     assert problem.check == "host.address"
     assert words in problem.message
 
 
 def test_a_deployed_worker_remembers_its_silent_controller_and_a_new_one_is_refused():
-    fleet = PaperFleet(three_hosts())
+    fleet = FakeFleet(three_hosts())
     del fleet.snapshots["ctl"]
     assert not fleet.changes("one").release_is_due
     fleet.snapshots = {"one": bare(2)}
@@ -46,7 +47,7 @@ def test_a_deployed_worker_remembers_its_silent_controller_and_a_new_one_is_refu
 
 
 def test_a_new_worker_restarts_nothing_on_other_hosts():
-    fleet = PaperFleet(three_hosts())
+    fleet = FakeFleet(three_hosts())
     fleet.hosts["three"] = fleet.hosts["one"]
     fleet.snapshots["three"] = bare(4)
     assert [name for name in fleet.hosts if fleet.changes(name).release_is_due] == ["three"]
@@ -55,7 +56,7 @@ def test_a_new_worker_restarts_nothing_on_other_hosts():
 def test_a_users_proxy_exempts_the_peers():
     hosts = three_hosts()
     hosts["one"]["fastchat_workers"][0]["env"] = {"http_proxy": "http://127.0.0.1:9", "NO_PROXY": ".corp"}
-    env = PaperFleet(hosts).plan()["one"].services[0].process.env
+    env = FakeFleet(hosts).plan()["one"].services[0].process.env
     assert env["no_proxy"] == env["NO_PROXY"] == ".corp,localhost,127.0.0.1,192.0.2.1,192.0.2.2"
 
 
@@ -71,10 +72,10 @@ def test_further_instances_take_the_next_free_ports():
     ]
 
 
-def test_removing_a_service_moves_no_others_port_or_card():
-    fleet = PaperFleet({"h": workers({}, {})}, driver=driver([0, 0]))
-    for card in fleet.snapshots["h"].driver.cards:
-        card.used_mib = 30000
+def test_removing_a_service_moves_no_others_port_or_gpu():
+    fleet = FakeFleet({"h": workers({}, {})}, driver=driver([0, 0]))
+    for gpu in fleet.snapshots["h"].driver.gpus:
+        gpu.used_mib = 30000
     del fleet.hosts["h"]["fastchat_workers"][0]
     assert (fleet.changes("h").starts, fleet.changes("h").removals) == ({}, ["w0"])
 
@@ -103,40 +104,42 @@ def test_device_and_fitness(data, snapshot, device, problem):
 
 
 def test_a_broken_driver_does_not_move_a_serving_host_to_its_cpu():
-    fleet = PaperFleet({"h": workers({}) | {"device": "auto"}}, driver=driver())
+    fleet = FakeFleet({"h": workers({}) | {"device": "auto"}}, driver=driver())
     fleet.snapshots["h"].driver = Driver(error="version mismatch")
     assert [problem.check for problem in fleet.plan()["h"].problems] == ["driver.module"]
 
 
 def test_too_little_disk_is_found_before_the_install():
-    fleet = PaperFleet({"h": {"device": "cpu"}})
+    fleet = FakeFleet({"h": {"device": "cpu"}})
     fleet.snapshots["h"] = bare(disks=[{"path": "/opt/gpufleet", "free": 9 * 10**9, "device": 1}])
     assert [problem.check for problem in fleet.changes("h").refusals()] == ["host.disk"]
 
 
 def test_running_workers_are_not_pointed_at_a_controller_that_will_not_be_there():
-    def stranded(chosen):
-        return [problem.message for problem in fleet.changes("one").stranded(fleet.plan(), chosen)]
+    def missing_dependencies(chosen):
+        return [problem.message for problem in fleet.changes("one").missing_dependencies(fleet.plan(), chosen)]
 
-    fleet = PaperFleet(three_hosts())
+    fleet = FakeFleet(three_hosts())
     fleet.hosts["ctl"]["fastchat_controller"] = {"port": 22000}
-    assert stranded(["ctl", "one"]) == []
-    assert stranded(["one"]) == ["w would restart, and not find fastchat-controller on ctl at http://192.0.2.1:22000"]
+    assert missing_dependencies(["ctl", "one"]) == []
+    assert missing_dependencies(["one"]) == [
+        "w would restart, and not find fastchat-controller on ctl at http://192.0.2.1:22000"
+    ]
     fleet.snapshots["ctl"].listeners.append(Listener(address="0.0.0.0", port=22000, uid=0, env={}))
-    assert len(stranded(["ctl", "one"])) == 1
+    assert len(missing_dependencies(["ctl", "one"])) == 1
 
 
 def test_a_service_with_a_proxy_keeps_a_silent_workers_exemption():
     hosts = three_hosts()
     hosts["ctl"]["fastchat_api"] = {"env": {"http_proxy": "http://127.0.0.1:9"}}
     assert fleet_of(hosts).with_addressed(["ctl"]) == ["ctl", "one", "two"]
-    fleet = PaperFleet(hosts)
+    fleet = FakeFleet(hosts)
     del fleet.snapshots["one"]
     assert not fleet.changes("ctl").release_is_due
 
 
 def test_restored_files_restart_the_services_that_loaded_them():
-    fleet = PaperFleet(three_hosts())
+    fleet = FakeFleet(three_hosts())
     snapshot = fleet.snapshots["two"]
     snapshot.models[next(key for key in snapshot.models if key.endswith(".mar"))].replace = True
     assert list(fleet.changes("two").starts) == ["ts"]
@@ -146,5 +149,5 @@ def test_restored_files_restart_the_services_that_loaded_them():
 
 def test_a_missing_sample_is_found_before_the_deploy():
     models = {"m": {"handler": "image_classifier", "sample": {"file": "~nobody-at-all/cat.jpg"}}}
-    fleet = PaperFleet({"h": {"device": "cpu", "torchserve": [{"name": "ts", "models": models}]}})
+    fleet = FakeFleet({"h": {"device": "cpu", "torchserve": [{"name": "ts", "models": models}]}})
     assert ["cannot read the sample" in problem.message for problem in fleet.changes("h").missing_inputs()] == [True]

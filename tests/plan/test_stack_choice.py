@@ -1,15 +1,15 @@
 import pytest
 
 from gpufleet.snapshot.tooling import HostToolkit
-from tests.paper import PaperFleet, driver, plan_of
+from tests.fakes import FakeFleet, driver, plan_of
 
 H100, V100, RTX_4090, A100, B200, P100, K20 = (9, 0), (7, 0), (8, 9), (8, 0), (10, 0), (6, 0), (3, 5)
 
 
 def host(version, *capabilities):
     found = driver([0] * len(capabilities), version)
-    for card, capability in zip(found.cards, capabilities, strict=True):
-        card.capability = capability
+    for gpu, capability in zip(found.gpus, capabilities, strict=True):
+        gpu.capability = capability
     return found
 
 
@@ -58,7 +58,7 @@ def test_where_none_fits_the_fix_names_what_is_needed(stack, found, check, words
 
 
 def test_a_host_keeps_its_stack_until_the_inventory_names_another():
-    fleet = PaperFleet({"h": {}}, driver=host("550.54.15", A100))
+    fleet = FakeFleet({"h": {}}, driver=host("550.54.15", A100))
     fleet.snapshots["h"].driver.version = "580.95.05"
     assert not fleet.changes("h").stack_is_due
     assert 'keeps cu128 until it has "stack": "cu130"' in fleet.plan()["h"].stack.passed_over["cu130"]
@@ -68,9 +68,9 @@ def test_a_host_keeps_its_stack_until_the_inventory_names_another():
     assert fleet.plan()["h"].stack.lock.name == "cu130"
 
 
-def test_like_hosts_share_a_wheel():
-    def wheel(*cards, ops=None, **snapshot):
-        return plan_of({"deepspeed_ops": ops}, driver=host("580.95.05", *cards), **snapshot).stack.wheel
+def test_identical_hosts_share_a_wheel():
+    def wheel(*gpus, ops=None, **snapshot):
+        return plan_of({"deepspeed_ops": ops}, driver=host("580.95.05", *gpus), **snapshot).stack.wheel
 
     assert wheel(A100) == wheel(A100, A100, cpu_type="other", paths={"prefix": "/srv/x", "user": "gpufleet"})
     assert len({wheel(A100), wheel(H100), wheel(A100, H100), wheel(A100, glibc="2.17")}) == 4
@@ -95,6 +95,6 @@ def test_without_one_it_says_which_ops_it_goes_without():
     assert plan_of({}, driver=host("550.54.15", A100), toolkits=toolkits).stack.build.toolkit is None
 
 
-def test_a_host_whose_services_need_no_gpu_yet_gets_a_stack_for_its_cards():
+def test_a_host_whose_services_need_no_gpu_yet_gets_a_stack_for_its_gpus():
     stack = plan_of({"fastchat_controller": {}}, driver=host("550.54.15", A100)).stack
     assert (stack.lock.name, stack.build.accelerator) == ("cu128", "cpu")

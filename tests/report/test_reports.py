@@ -13,7 +13,7 @@ from tests.report.fleets import page_of, troubled
 AWKWARD = '<script>"a" & \\ \x1b[2J\x00\n'
 FINDINGS = [
     Finding("pass", "fine", host=AWKWARD, check="gpu.health"),
-    Finding("fail", AWKWARD, "Mend it.", AWKWARD, "gpu.health"),
+    Finding("fail", AWKWARD, "Fix it.", AWKWARD, "gpu.health"),
     Finding("unknown", "not read", host="b", check="gpu.links"),
     Finding("warn", "little", "Free some.", "b", "host.disk"),
 ]
@@ -51,8 +51,8 @@ def test_host_ranges():
 
 
 def test_faults_come_first_and_do_not_steer_the_terminal():
-    text = text_of([*FINDINGS[2:], Finding("fail", "\x1b[2J[bold]broke", "Mend it.", "z", "c")])
-    assert [line.split()[:2] for line in text.splitlines()[:2]] == [["z", "FAIL"], ["fix:", "Mend"]]
+    text = text_of([*FINDINGS[2:], Finding("fail", "\x1b[2J[bold]broke", "Fix it.", "z", "c")])
+    assert [line.split()[:2] for line in text.splitlines()[:2]] == [["z", "FAIL"], ["fix:", "Fix"]]
     assert "[2J[bold]broke" in text
     assert "\x1b" not in text
 
@@ -62,7 +62,7 @@ def test_junit_fails_where_the_exit_status_does(strict, failures, skipped):
     root = ElementTree.fromstring(junit(FINDINGS, strict).encode())
     assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("3", failures, skipped)
     assert root.find(".//failure").get("message").startswith('<script>"a" & \\')
-    assert "fix: Mend it." in root.find(".//failure").text
+    assert "fix: Fix it." in root.find(".//failure").text
 
 
 def test_prometheus_has_one_series_for_each_host_and_check():
@@ -72,9 +72,9 @@ def test_prometheus_has_one_series_for_each_host_and_check():
     assert {"gpufleet_ok 0", 'gpufleet_findings{status="skip"} 0'} <= set(lines)
 
 
-def test_the_page_shows_cards_and_links_and_needs_nothing_else():
+def test_the_page_shows_gpus_and_links_and_needs_nothing_else():
     fleet = troubled(3)
-    fleet.snapshots["gpu-01"].driver.cards[2].processes[0].name = "<script>"
+    fleet.snapshots["gpu-01"].driver.gpus[2].processes[0].name = "<script>"
     html = page_of(fleet)
     assert "&lt;script&gt; (pid 4102 of ada)" in html
     assert not re.search(r"<script|src=|href=\"(?!data:)|url\(", html)

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from gpufleet.agent.disk import digest_of
+from gpufleet.agent.core.disk import digest_of
 from gpufleet.diagnosis import diagnose_text
 from gpufleet.plan.release import AWAIT_GPUS, entries_without_wait
-from tests.lab.gpus import MACHINES, build_cuda, on_all_cards, on_card, uuid, without_card
-from tests.paper import TORCHSERVE, WORKER, PaperFleet, driver, plan_of, workers
+from tests.fakes import TORCHSERVE, WORKER, FakeFleet, driver, plan_of, workers
+from tests.lab.gpus import MACHINES, build_cuda, on_all_gpus, on_gpu, uuid, without_gpu
 from tests.support import ROOT
 
 HGX = MACHINES["h100-hgx"]
@@ -47,7 +47,7 @@ def started(process):
 
 
 def test_it_waits_for_a_fabric_that_comes_up_late(folder):
-    process = start(folder, on_all_cards(HGX, "fabric 2 0"))
+    process = start(folder, on_all_gpus(HGX, "fabric 2 0"))
     assert "starting, once CUDA does: cuInit gives CUDA error 802" in process.stdout.readline()
     assert process.poll() is None
     become(folder, HGX)
@@ -57,11 +57,11 @@ def test_it_waits_for_a_fabric_that_comes_up_late(folder):
 @pytest.mark.parametrize(
     ("text", "options", "words", "check"),
     [
-        (on_all_cards(HGX, "fabric 2 0"), {}, "Fabric Manager has not registered", "driver.fabric-manager"),
+        (on_all_gpus(HGX, "fabric 2 0"), {}, "Fabric Manager has not registered", "driver.fabric-manager"),
         (HGX + "cuda_error 803\n", {}, "do not match its kernel module", "driver.libraries"),
         (HGX + "init_error 9\n", {}, "no CUDA-capable device", "gpu.count"),
-        (without_card(HGX, 3), {}, f"its GPU {uuid(3)} is not among", "gpu.count"),
-        (on_card(HGX, 1, "lost 1"), {}, f"its GPU {uuid(1)} is not among", "gpu.count"),
+        (without_gpu(HGX, 3), {}, f"its GPU {uuid(3)} is not among", "gpu.count"),
+        (on_gpu(HGX, 1, "lost 1"), {}, f"its GPU {uuid(1)} is not among", "gpu.count"),
         (HGX, {"cuda": 14}, "it has CUDA 13, and the stack needs 14", "driver.version"),
     ],
     ids=["fabric", "mismatch", "no module", "first gone", "second lost", "old driver"],
@@ -82,10 +82,10 @@ def test_a_cuinit_that_hangs_has_a_deadline(folder):
     ("text", "now"),
     [
         (HGX, [3, 1]),
-        (without_card(HGX, 0), [2, 0]),
-        (on_card(HGX, 2, "lost 1"), [2, 1]),
-        (on_card(HGX, 0, "mig 1"), [3, 1]),
-        (on_card(HGX, 0, "fabric 3 23"), [3, 1]),
+        (without_gpu(HGX, 0), [2, 0]),
+        (on_gpu(HGX, 2, "lost 1"), [2, 1]),
+        (on_gpu(HGX, 0, "mig 1"), [3, 1]),
+        (on_gpu(HGX, 0, "fabric 3 23"), [3, 1]),
     ],
     ids=["all there", "0 gone", "2 lost", "0 in MIG mode", "0 not registered"],
 )
@@ -96,7 +96,7 @@ def test_indexes_are_looked_up_at_each_start(folder, text, now):
 
 
 def test_uuids_are_passed_on_as_they_are(folder):
-    assert started(start(folder, without_card(HGX, 0), CUDA_VISIBLE_DEVICES=uuid(3)))["CUDA_VISIBLE_DEVICES"] == uuid(3)
+    assert started(start(folder, without_gpu(HGX, 0), CUDA_VISIBLE_DEVICES=uuid(3)))["CUDA_VISIBLE_DEVICES"] == uuid(3)
 
 
 EVERY_KIND = workers({}) | {"torchserve": [TORCHSERVE], "mii": [WORKER | {"name": "m"}]}
@@ -105,16 +105,16 @@ EVERY_KIND = workers({}) | {"torchserve": [TORCHSERVE], "mii": [WORKER | {"name"
 @pytest.mark.parametrize("manager", ["systemd", "supervisor"])
 def test_every_service_with_a_gpu_waits_and_no_other(manager):
     plan = plan_of(EVERY_KIND | {"service_manager": manager}, driver=driver([0] * 3))
-    assert sum(bool(service.cards) for service in plan.services) == 3
+    assert sum(bool(service.gpus) for service in plan.services) == 3
     for service, entry in zip(plan.services, plan.release["services"], strict=True):
         start = entry["files"].get("start.sh", entry["definition"])
-        assert (AWAIT_GPUS in start, AWAIT_GPUS in entry["files"]) == (bool(service.cards),) * 2
+        assert (AWAIT_GPUS in start, AWAIT_GPUS in entry["files"]) == (bool(service.gpus),) * 2
         assert ("--ids" in start) == (service.spec.kind in ("torchserve", "mii"))
-        assert ("nvidia-fabricmanager" in start) == bool(service.cards and manager == "systemd")
+        assert ("nvidia-fabricmanager" in start) == bool(service.gpus and manager == "systemd")
 
 
 def test_services_from_before_the_wait_get_a_warning_and_the_next_deploy_restarts_them():
-    fleet = PaperFleet({"h": EVERY_KIND}, driver=driver([0] * 3))
+    fleet = FakeFleet({"h": EVERY_KIND}, driver=driver([0] * 3))
     snapshot = fleet.snapshots["h"]
     for seen in snapshot.services.values():
         seen.files.pop(AWAIT_GPUS, None)

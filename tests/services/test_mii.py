@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from gpufleet.agent.common import Failure
+from gpufleet.agent.core.common import HostError
 from gpufleet.agent.trials.mii import generate
-from tests.paper import WORKER, PaperFleet, driver, plan_of, sized
+from tests.fakes import WORKER, FakeFleet, driver, plan_of, sized
 from tests.support import http_server
 
 
@@ -12,7 +12,7 @@ def options(service):
     return json.loads(service.process.files["mii.json"])
 
 
-def test_cards_go_through_device_map_and_the_stack_gets_its_ops_and_packages():
+def test_gpus_go_through_device_map_and_the_stack_gets_its_ops_and_packages():
     plan = plan_of({"mii": [WORKER | {"gpu_count": 4, "replicas": 2}]}, driver=driver([39000] * 3 + [0] * 5))
     (service,) = plan.services
     assert (options(service)["device_map"], options(service)["tensor_parallel"]) == ({"localhost": [[3, 4], [5, 6]]}, 2)
@@ -49,29 +49,29 @@ def test_what_it_cannot_serve_is_refused_in_the_plan(data, snapshot, check, word
     assert [(problem.check, words in problem.message) for problem in plan.problems] == [(check, True)]
 
 
-def test_it_picks_the_cards_that_it_has_kernels_for():
-    cards = driver([0, 0])
-    cards.cards[0].name, cards.cards[0].capability = "T4", (7, 5)
-    assert [card.index for card in plan_of({"mii": [WORKER]}, driver=cards).services[0].cards] == [1]
+def test_it_picks_the_gpus_that_it_has_kernels_for():
+    gpus = driver([0, 0])
+    gpus.gpus[0].name, gpus.gpus[0].capability = "T4", (7, 5)
+    assert [gpu.index for gpu in plan_of({"mii": [WORKER]}, driver=gpus).services[0].gpus] == [1]
 
 
 def test_generate_is_judged_by_its_text():
-    fleet = PaperFleet({"h": {"mii": [WORKER]}}, driver=driver(), models=sized())
+    fleet = FakeFleet({"h": {"mii": [WORKER]}}, driver=driver(), models=sized())
     assert fleet.said("mii.generate").startswith("pass")
     fleet.results["h", "w", "generate"] = {"text": "!!!!!!!!"}
-    assert "rubbish" in fleet.only_fault("fail", "h", "mii.generate")
+    assert "garbage" in fleet.only_fault("fail", "h", "mii.generate")
     fleet.results["h", "w", "generate"] = {"error": "HTTP 500"}
     assert "whatever /healthz says" in fleet.only_fault("fail", "h", "mii.generate")
 
 
 def test_a_gateway_beyond_loopback_is_a_warning():
-    fleet = PaperFleet({"h": {"mii": [WORKER | {"listen": "0.0.0.0"}]}}, driver=driver(), models=sized())
+    fleet = FakeFleet({"h": {"mii": [WORKER | {"listen": "0.0.0.0"}]}}, driver=driver(), models=sized())
     assert "/terminate" in fleet.only_fault("warn", "h", "host.ports")
 
 
 @pytest.mark.parametrize("reply", [(500, {}), (200, []), (200, [{"generated_text": "1", "finish_reason": "none"}])])
 def test_an_answer_that_is_no_finished_generation(reply):
-    with http_server(lambda request: reply) as url, pytest.raises(Failure):
+    with http_server(lambda request: reply) as url, pytest.raises(HostError):
         generate(url, "x", 5)
 
 

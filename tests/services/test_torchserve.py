@@ -5,8 +5,8 @@ import yaml
 
 from gpufleet.plan.build import make_plan
 from gpufleet.services.rendering import java_property
+from tests.fakes import TORCHSERVE, FakeFleet, bare, driver, fleet_of, plan_of, sized
 from tests.lab.fleet import write_echo_archive
-from tests.paper import TORCHSERVE, PaperFleet, bare, driver, fleet_of, plan_of, sized
 from tests.support import ROOT
 
 
@@ -52,7 +52,7 @@ def test_beside_a_parallel_model_every_model_gets_physical_ids():
     assert seated(models) == (None, 8, seats)
 
 
-def test_an_ordinary_models_own_cards_count_within_the_visible_ones():
+def test_an_ordinary_models_own_gpus_count_within_the_visible_ones():
     assert seated({"a": HANDLER | {"gpus": [6, f"GPU-{7:036}"]}}) == ("3,4,5,6,7", 5, {"a": ([3, 4], 2)})
 
 
@@ -65,10 +65,10 @@ def test_a_finished_archive_is_parallel_by_its_own_yaml(tmp_path):
     ("model", "words"),
     [
         ({"gpus": [2]}, "asks for GPU 2, but ts has GPU 3,4"),
-        ({"config": {"parallelType": "tp", "parallelLevel": 4}}, "spans 4 cards"),
+        ({"config": {"parallelType": "tp", "parallelLevel": 4}}, "spans 4 GPUs"),
     ],
 )
-def test_a_model_that_would_leave_its_services_cards_is_refused(model, words):
+def test_a_model_that_would_leave_its_services_gpus_is_refused(model, words):
     plan = plan_of(
         {"torchserve": [{"name": "ts", "gpus": "3,4", "models": {"m": HANDLER | model}}]}, driver=BUSY["driver"]
     )
@@ -81,7 +81,7 @@ def test_each_worker_holds_a_copy_of_the_weights(workers, fits):
     assert (not plan_of({"torchserve": [service]}, driver=driver(), models=sized()).problems) == fits
 
 
-def test_on_a_cpu_it_takes_no_card():
+def test_on_a_cpu_it_takes_no_gpu():
     process, properties = described(TORCHSERVE)
     assert properties["number_of_gpu"] == "0"
     assert "CUDA_VISIBLE_DEVICES" not in process.env
@@ -102,7 +102,7 @@ def test_workers_are_set_under_the_archives_own_version(tmp_path):
 def test_an_edited_handler_is_a_changed_setting(tmp_path):
     (tmp_path / "h.py").write_text("one")
     service = {"name": "ts", "models": {"m": {"handler": "h.py"}}}
-    fleet = PaperFleet({"h": {"device": "cpu", "torchserve": [service]}}, tmp_path)
+    fleet = FakeFleet({"h": {"device": "cpu", "torchserve": [service]}}, tmp_path)
     assert not fleet.changes("h").starts
     (tmp_path / "h.py").write_text("another")
     assert list(fleet.changes("h").starts) == ["ts"]
@@ -116,7 +116,7 @@ def test_a_property_stays_one_value(value, written):
     assert java_property(value) == written
 
 
-def test_models_with_few_workers_are_spread_over_the_cards():
+def test_models_with_few_workers_are_spread_over_the_gpus():
     one = HANDLER | {"model": "org/model", "workers": 1}
     service = {"name": "ts", "gpu_count": 3, "models": dict.fromkeys("abc", one)}
     assert not plan_of({"torchserve": [service]}, driver=driver([0] * 3, total_mib=24576), models=sized()).problems

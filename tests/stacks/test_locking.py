@@ -3,7 +3,7 @@ import pytest
 from gpufleet.errors import UsageError
 from gpufleet.stacks.agreement import cautions, disagreements
 from gpufleet.stacks.cataloguing import write_catalogue
-from gpufleet.stacks.lock import Facts, load_locks
+from gpufleet.stacks.lock import StackSpec, load_locks
 from gpufleet.stacks.recipe import find_recipes, parse_recipe
 from gpufleet.stacks.resolve import write_lock
 from tests.support import ROOT, Workspace
@@ -21,7 +21,9 @@ def test_a_built_in_lock_is_what_its_recipe_and_writer_give(tmp_path, name):
     text = (ROOT / f"stacks/{name}.lock.json").read_text()
     assert write_lock(lock, tmp_path).read_text() == text
     assert "://" not in text + (ROOT / "requirements.lock").read_text()
-    assert lock.model_dump(include=set(Facts.model_fields)) == recipe.model_dump(include=set(Facts.model_fields))
+    assert lock.model_dump(include=set(StackSpec.model_fields)) == recipe.model_dump(
+        include=set(StackSpec.model_fields)
+    )
     whole = lock.with_extras(["mii"])
     pins = dict(entry.split("==") for entry in [*recipe.pypi, *recipe.extras["mii"].pypi] if "==" in entry)
     assert all(whole.version_of(name.partition("[")[0]) == version for name, version in pins.items())

@@ -10,9 +10,9 @@ import signal
 import sys
 from typing import Any
 
-from . import lease, trust
-from .common import RESULT_MARK, SYSTEM_PATH, Failure, Json, say
-from .layout import Layout
+from .core import lease, trust
+from .core.common import RESULT_MARK, SYSTEM_PATH, HostError, Json, say
+from .core.layout import Layout
 
 
 def call(action: str, arguments: Json) -> Any:
@@ -24,7 +24,7 @@ def call(action: str, arguments: Json) -> Any:
 def serve(request: Json) -> None:
     def give_up(number: int, _frame: object) -> None:
         late = f"not finished after {request['timeout']:.0f} s"
-        raise Failure(f"{request['action']}: {late if number == signal.SIGALRM else 'interrupted'}")
+        raise HostError(f"{request['action']}: {late if number == signal.SIGALRM else 'interrupted'}")
 
     # The control machine's deadline does not end a remote process, so it keeps its own.
     for number in (signal.SIGALRM, signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
@@ -53,15 +53,15 @@ def serve(request: Json) -> None:
     os._exit(1 if failure else 0)
 
 
-def _explain(error: Exception) -> Failure:
-    if isinstance(error, Failure):
+def _explain(error: Exception) -> HostError:
+    if isinstance(error, HostError):
         return error
     if isinstance(error, trust.Untrusted):
-        return Failure(str(error), "See who put it there, and remove it.")
+        return HostError(str(error), "See who put it there, and remove it.")
     if isinstance(error, OSError) and error.errno == errno.EROFS:
-        return Failure(str(error), "Mount it for writing, or choose another `prefix` or `models_dir`.")
+        return HostError(str(error), "Mount it for writing, or choose another `prefix` or `models_dir`.")
     if isinstance(error, PermissionError):
-        return Failure(str(error), 'Log in as root, set "_sudo": True, or choose a prefix that this user may write.')
+        return HostError(str(error), 'Log in as root, set "_sudo": True, or choose a prefix that this user may write.')
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Failure(str(error), "Free some disk, then run it again.")
-    return Failure(f"{type(error).__name__}: {error}")
+        return HostError(str(error), "Free some disk, then run it again.")
+    return HostError(f"{type(error).__name__}: {error}")

@@ -19,7 +19,7 @@ class Option:
 @dataclass(frozen=True)
 class Command:
     name: str
-    module: str
+    """Also that of its module in cli/, and of its function there."""
     help: str
     options: tuple[Option, ...] = ()
     read_only: bool = False
@@ -33,14 +33,13 @@ OUTPUT = Option("output", "write it to this file")
 SERVICE = Option("service", "only the service of this name")
 
 COMMANDS = (
-    Command("demo", "deploying", "Deploy and validate this machine, and show how to call it.", (INVENTORY,)),
-    Command("down", "services", "Stop this machine's services.", (INVENTORY,)),
-    Command("plan", "inspecting", "Show what a deploy would do, and why.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
-    Command("deploy", "deploying", "Run deploys/serve.py without a prompt, then validate.", HOSTS),
-    Command("rollback", "rolling_back", "Undo the last deploy: go back to the previous release.", HOSTS),
+    Command("demo", "Deploy and validate this machine, and show how to call it.", (INVENTORY,)),
+    Command("down", "Stop this machine's services.", (INVENTORY,)),
+    Command("plan", "Show what a deploy would do, and why.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
+    Command("deploy", "Run deploys/serve.py without a prompt, then validate.", HOSTS),
+    Command("rollback", "Undo the last deploy: go back to the previous release.", HOSTS),
     Command(
         "onboard",
-        "onboarding",
         "Take one host from bare to serving, if it passes every check.",
         (
             Option(
@@ -56,12 +55,11 @@ COMMANDS = (
     ),
     Command(
         "validate",
-        "inspecting",
         "Check that every host is as planned, and serves.",
         (
             *HOSTS,
             Option("only", "check ids or prefixes, separated by commas"),
-            Option("deep", "also checksum every file, build an extension, compute on the cards, and all-reduce", False),
+            Option("deep", "also checksum every file, build an extension, compute on the GPUs, and all-reduce", False),
             Option("strict", "exit 1 on a warning or an unknown too", False),
             Option("format", "text for people, or a report", "text", ("text", "json", "junit", "prometheus", "html")),
             OUTPUT,
@@ -70,7 +68,6 @@ COMMANDS = (
     ),
     Command(
         "diagnose",
-        "diagnosing",
         "Explain a log: its root cause, the line that shows it, and the fix.",
         (
             Option("file", "a log, or - for standard input, which is the default", several=True),
@@ -82,7 +79,6 @@ COMMANDS = (
     ),
     Command(
         "repair",
-        "repairing",
         "List the safe fixes, and apply them with --yes.",
         (
             *HOSTS,
@@ -91,24 +87,21 @@ COMMANDS = (
             TIMEOUT,
         ),
     ),
-    Command("status", "services", "List the services and their state.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
+    Command("status", "List the services and their state.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
     Command(
         "logs",
-        "services",
         "Show the end of the services' logs.",
         (*HOSTS, SERVICE, Option("lines", "how many lines of each", 50)),
         read_only=True,
     ),
-    Command("restart", "services", "Restart services, and wait until they answer.", (*HOSTS, SERVICE)),
+    Command("restart", "Restart services, and wait until they answer.", (*HOSTS, SERVICE)),
     Command(
         "key",
-        "services",
         "Print the key of a TorchServe instance.",
         (*HOSTS, SERVICE, Option("kind", "which of its keys", "inference", ("inference", "management"))),
     ),
     Command(
         "bundle",
-        "bundling",
         "Gather packages and models for hosts without internet.",
         (
             *HOSTS,
@@ -118,7 +111,6 @@ COMMANDS = (
     ),
     Command(
         "lock",
-        "locking",
         "Resolve recipes into stacks/NAME.lock.json, or derive a new stack.",
         (
             Option("stack", "only this stack, or the name of the new one"),
@@ -126,11 +118,10 @@ COMMANDS = (
             Option("add", "its further packages and other pins, separated by spaces"),
         ),
     ),
-    Command("hostfile", "launching", "Print a hostfile for the deepspeed launcher.", (*HOSTS, OUTPUT, TIMEOUT)),
-    Command("init", "workspace", "Write a new workspace.", (Option("directory", "where", positional=True),)),
+    Command("hostfile", "Print a hostfile for the deepspeed launcher.", (*HOSTS, OUTPUT, TIMEOUT)),
+    Command("init", "Write a new workspace.", (Option("directory", "where", positional=True),)),
     Command(
         "test",
-        "testing",
         "Run gpufleet's own tests, in a clone.",
         (
             Option("quick", "only those that install no stack and need no root", False),

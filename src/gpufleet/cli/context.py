@@ -8,24 +8,24 @@ from pathlib import Path
 import gevent
 from pyinfra.api.output import set_echo
 
-from gpufleet.agent.common import Failure
+from gpufleet.agent.core.common import HostError
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.fleet.host import LOCAL
 from gpufleet.inventory import host_data, load_state, own_groups, select, sources_of
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
-from gpufleet.probe.remote import Remote
-from gpufleet.probe.replicas import survey_replicas
-from gpufleet.probe.sizing import learn_sizes
-from gpufleet.probe.survey import PROBE_SECONDS, survey
 from gpufleet.text import printable
+from gpufleet.transport.remote import Remote
+from gpufleet.transport.replicas import collect_replicas
+from gpufleet.transport.sizing import learn_sizes
+from gpufleet.transport.snapshots import PROBE_SECONDS, collect_snapshots
 from gpufleet.validation.registry import load_checks
 
 
 class _StepLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.module in ("host", "rolling") and record.funcName not in ("connect", "disconnect"):
+        if record.module in ("host", "loop") and record.funcName not in ("connect", "disconnect"):
             print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
@@ -50,7 +50,7 @@ class Context:
             )
         self.limit = LOCAL if local_only else limit
         self.hosts = select(state.inventory, self.limit)
-        self.teams = dict.fromkeys(self.hosts, "") if self.limit else self.fleet.teams()
+        self.collective_groups = dict.fromkeys(self.hosts, "") if self.limit else self.fleet.collective_groups()
         self.state = state
         self.remotes = {host.name: Remote(host) for host in state.inventory}
         set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
@@ -62,20 +62,20 @@ class Context:
 
     def plan(
         self, timeout: float = PROBE_SECONDS, with_peers: bool = True, with_sizes: bool = False
-    ) -> tuple[Plan, dict[str, Failure]]:
+    ) -> tuple[Plan, dict[str, HostError]]:
         """The plan, and why each of the chosen hosts that has no snapshot has none."""
         names = self.fleet.with_addressed(self.hosts) if with_peers else self.hosts
-        snapshots, failures = survey(self.fleet, self.remotes, names, timeout)
+        snapshots, failures = collect_snapshots(self.fleet, self.remotes, names, timeout)
         replicas = {}
         if with_sizes:  # of the models that hosts are yet to get, and so of their commits too
             chosen = {name: snapshots[name] for name in self.hosts if name in snapshots}
-            replicas = survey_replicas(self.fleet, self.remotes, chosen, names, timeout)
+            replicas = collect_replicas(self.fleet, self.remotes, chosen, names, timeout)
             learn_sizes(self.fleet, chosen, replicas | snapshots)
         plan = make_plan(self.fleet, snapshots, replicas)
         return plan, {name: failures[name] for name in self.hosts if name in failures}
 
 
-def report(failures: dict[str, Failure]) -> int:
+def report(failures: dict[str, HostError]) -> int:
     """Show the failures, and return the exit status."""
     for name, failure in failures.items():
         print(f"{name}: {printable(str(failure))}", file=sys.stderr)

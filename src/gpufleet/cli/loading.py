@@ -11,7 +11,7 @@ def load(command: Command, reaches_hosts: bool) -> Callable[..., int]:
     gc.disable()  # imports leave no garbage to look for
     if reaches_hosts:
         import_module("pyinfra_cli")  # it patches for gevent, which must come before ssl
-    function: Callable[..., int] = getattr(import_module(f"gpufleet.cli.{command.module}"), command.name)
+    function: Callable[..., int] = getattr(import_module(f"gpufleet.cli.{command.name}"), command.name)
     gc.freeze()
     gc.enable()
     return function

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import Any
 
-from gpufleet.agent.common import Failure
+from gpufleet.agent.core.common import HostError
 from gpufleet.children import INTERRUPTED
 from gpufleet.cli.commands import COMMANDS, INVENTORY, Command, Option
 from gpufleet.cli.loading import load
@@ -62,12 +62,12 @@ def _run(command: Command, options: dict[str, Any]) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (Failure, OSError) as error:
+    except (HostError, OSError) as error:
         print(printable(f"gpufleet: {error}"), file=sys.stderr)
         return 1
     finally:
-        if locks := sys.modules.get("gpufleet.probe.locks"):  # not imported here, which would slow every start
-            locks.release()
+        if leases := sys.modules.get("gpufleet.transport.leases"):  # not imported here, which would slow every start
+            leases.release()
 
 
 def main() -> None:

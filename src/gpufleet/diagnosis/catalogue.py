@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent import xids
+from gpufleet.agent.probe import xids
 from gpufleet.diagnosis.patterns import Pattern
 
 FOLDER = Path(__file__).with_name("signatures")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 
-from gpufleet.agent import common
+from gpufleet.agent.core import common
 from gpufleet.diagnosis.catalogue import Catalogue, Rule
 from gpufleet.diagnosis.cleaning import plain, split_prefix
 from gpufleet.diagnosis.patterns import DIGITS, Pattern, compile_regex

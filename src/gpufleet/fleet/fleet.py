@@ -11,10 +11,10 @@ from typing import Any
 from packaging.version import Version
 
 from gpufleet.errors import UsageError, suggest
-from gpufleet.fleet.host import SET_ADDRESS, FleetHost, Mistake, parse_host
-from gpufleet.services.base import Declared, Directory
+from gpufleet.fleet.host import SET_ADDRESS, FleetHost, InventoryIssue, parse_host
+from gpufleet.services.base import DeclaredService, ServicesByKind
 from gpufleet.settings import Invalid, ModelRef, Secret, is_loopback, is_wildcard
-from gpufleet.stacks.lock import Lock, load_locks
+from gpufleet.stacks.lock import Lockfile, load_locks
 
 
 def is_commit(revision: str) -> bool:
@@ -22,7 +22,7 @@ def is_commit(revision: str) -> bool:
 
 
 class InventoryError(UsageError):
-    def __init__(self, mistakes: Iterable[Mistake]) -> None:
+    def __init__(self, mistakes: Iterable[InventoryIssue]) -> None:
         self.mistakes = list(mistakes)
         super().__init__("\n".join(["the inventory cannot be used", *map(str, self.mistakes)]))
 
@@ -31,14 +31,14 @@ class InventoryError(UsageError):
 class Fleet:
     workspace: Path
     hosts: dict[str, FleetHost]
-    services: dict[str, list[Declared]]
-    locks: dict[str, Lock]
+    services: dict[str, list[DeclaredService]]
+    locks: dict[str, Lockfile]
     groups: Mapping[str, list[str]]
     """The inventory's own, without those that pyinfra adds."""
     sources: tuple[str, ...] = ()
     """The inventory's files."""
 
-    def teams(self) -> dict[str, str]:
+    def collective_groups(self) -> dict[str, str]:
         """One name for all hosts that groups join, directly or through others."""
         team = dict.fromkeys(self.hosts, "")
         for group, members in self.groups.items():
@@ -59,24 +59,29 @@ class Fleet:
     def with_peers(self, names: Collection[str]) -> list[str]:
         """Those hosts, and the ones whose services call theirs or are called by them."""
         found = {
-            peer.host for name in names for service in self.services[name] for peer in service.callers + service.callees
+            peer.host
+            for name in names
+            for service in self.services[name]
+            for peer in service.clients + service.upstreams
         }
         return [name for name in self.hosts if name in names or name in found]
 
     def with_addressed(self, names: Collection[str]) -> list[str]:
         """Those hosts, and the ones whose addresses are in their services' settings or their firewalls."""
-        found = {peer.host for name in names for one in self.services[name] for peer in one.spec.addressed(one.callees)}
+        found = {
+            peer.host for name in names for one in self.services[name] for peer in one.spec.addressed(one.upstreams)
+        }
         walled = [name for name in names if self.hosts[name].settings.peer_firewall is not None]
-        found |= {peer.host for name in walled for one in self.services[name] for peer in one.callers}
+        found |= {peer.host for name in walled for one in self.services[name] for peer in one.clients}
         return [name for name in self.hosts if name in names or name in found]
 
-    def candidate_locks(self, host: FleetHost) -> list[Lock]:
+    def candidate_locks(self, host: FleetHost) -> list[Lockfile]:
         """The stacks that the host may get, best first."""
         locks = self.automatic_locks if host.settings.stack == "auto" else [self.locks[host.settings.stack]]
         return [lock.with_extras(host.extras) for lock in locks]
 
     @property
-    def automatic_locks(self) -> list[Lock]:
+    def automatic_locks(self) -> list[Lockfile]:
         automatic = [lock for lock in self.locks.values() if lock.automatic]
         return sorted(automatic, key=lambda lock: Version(lock.cuda), reverse=True)
 
@@ -84,7 +89,7 @@ class Fleet:
         try:
             return secret.read(self.workspace)
         except Invalid as error:
-            raise InventoryError([Mistake(host, key, str(error), error.fix)]) from None
+            raise InventoryError([InventoryIssue(host, key, str(error), error.fix)]) from None
 
     def service_secrets(self, host: str) -> dict[str, dict[str, str]]:
         """The values, by service and key."""
@@ -117,10 +122,10 @@ def build_fleet(
     sources: tuple[str, ...] = (),
 ) -> Fleet:
     """Validate each host's data, and report every mistake at once."""
-    mistakes: list[Mistake] = []
+    mistakes: list[InventoryIssue] = []
     hosts = {name: parse_host(name, values, mistakes) for name, values in data.items()}
     services = {
-        name: [Declared(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
+        name: [DeclaredService(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
         for name, host in hosts.items()
     }
     fleet = Fleet(workspace, hosts, services, load_locks(workspace), groups or {}, sources)
@@ -136,64 +141,68 @@ def build_fleet(
     return fleet
 
 
-def _link(fleet: Fleet) -> Iterator[Mistake]:
+def _link(fleet: Fleet) -> Iterator[InventoryIssue]:
     everything = [service for services in fleet.services.values() for service in services]
-    directory: Directory = defaultdict(list)
+    directory: ServicesByKind = defaultdict(list)
     for service in everything:
         directory[type(service.spec)].append(service)
     for service in everything:
         try:
             service.spec.verify(service)
-            service.callees += service.spec.callees(service, directory)
+            service.upstreams += service.spec.upstreams(service, directory)
         except Invalid as error:
-            yield Mistake(service.host, f"{service.place}.{error.key}".strip("."), str(error), error.fix)
-        for callee in service.callees:
-            callee.callers.append(service)
+            yield InventoryIssue(service.host, f"{service.place}.{error.key}".strip("."), str(error), error.fix)
+        for upstream in service.upstreams:
+            upstream.clients.append(service)
 
 
-def _unknown_names(fleet: Fleet, host: FleetHost, check_ids: Collection[str]) -> Iterator[Mistake]:
+def _unknown_names(fleet: Fleet, host: FleetHost, check_ids: Collection[str]) -> Iterator[InventoryIssue]:
     settings = host.settings
     for check_id in settings.ignore_checks:
         if check_id not in check_ids:
-            yield Mistake(host.name, "ignore_checks", f"unknown check {check_id!r}", suggest(check_id, check_ids))
+            yield InventoryIssue(
+                host.name, "ignore_checks", f"unknown check {check_id!r}", suggest(check_id, check_ids)
+            )
     if settings.stack not in ("auto", *fleet.locks):
         fix = suggest(settings.stack, ["auto", *fleet.locks])
-        yield Mistake(host.name, "stack", f"unknown stack {settings.stack!r}", fix)
+        yield InventoryIssue(host.name, "stack", f"unknown stack {settings.stack!r}", fix)
         return
     if not fleet.candidate_locks(host):
-        yield Mistake(host.name, "stack", "no stack is automatic", f"Name one: {', '.join(fleet.locks)}.")
+        yield InventoryIssue(host.name, "stack", "no stack is automatic", f"Name one: {', '.join(fleet.locks)}.")
     ops = {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cpu"]}
     if settings.device != "cpu":
         ops |= {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cuda"]}
     for op in settings.deepspeed_ops or []:
         if op not in ops:
-            yield Mistake(host.name, "deepspeed_ops", f"no op {op!r} for device {settings.device!r}", suggest(op, ops))
+            yield InventoryIssue(
+                host.name, "deepspeed_ops", f"no op {op!r} for device {settings.device!r}", suggest(op, ops)
+            )
 
 
-def _clashes(host: FleetHost) -> Iterator[Mistake]:
+def _clashes(host: FleetHost) -> Iterator[InventoryIssue]:
     names: dict[str, str] = {}
     ports: dict[int, str] = {}
     for place, service in host.services.items():
         if names.setdefault(service.name, place) != place:
             message = f"the name {service.name!r} is used twice, also by {names[service.name]}"
-            yield Mistake(host.name, f"{place}.name", message, "Give each service of a host its own name.")
+            yield InventoryIssue(host.name, f"{place}.name", message, "Give each service of a host its own name.")
         for key, port in service.all_ports(service.fixed_ports()):
             if ports.setdefault(port, f"{place}.{key}") != f"{place}.{key}":
                 message = f"port {port} is used twice, also by {ports[port]}"
-                yield Mistake(host.name, f"{place}.{key}", message, "Give one of them another port.")
+                yield InventoryIssue(host.name, f"{place}.{key}", message, "Give one of them another port.")
         if host.settings.device == "cpu" and (given := service.gpu_request().given_as):
-            yield Mistake(
+            yield InventoryIssue(
                 host.name, f"{place}.{given}", 'the host has "device": "cpu"', f"Remove {given}, or change device."
             )
 
 
-def _unreachable_address(fleet: Fleet, host: FleetHost) -> Iterator[Mistake]:
+def _unreachable_address(fleet: Fleet, host: FleetHost) -> Iterator[InventoryIssue]:
     address = host.settings.address
     if address and is_wildcard(address):
-        yield Mistake(host.name, "address", f"nobody can call {address}", SET_ADDRESS)
+        yield InventoryIssue(host.name, "address", f"nobody can call {address}", SET_ADDRESS)
     elif is_loopback(address) if address else host.local:
         for service in fleet.services[host.name]:
-            if caller := next((caller for caller in service.callers if caller.host != host.name), None):
-                message = f"{address or '127.0.0.1'} is a loopback address, but {caller.host} must reach {service.name}"
-                yield Mistake(host.name, "address", message, SET_ADDRESS)
+            if client := next((client for client in service.clients if client.host != host.name), None):
+                message = f"{address or '127.0.0.1'} is a loopback address, but {client.host} must reach {service.name}"
+                yield InventoryIssue(host.name, "address", message, SET_ADDRESS)
                 return

@@ -12,17 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationError, model_val
 from gpufleet.fleet.thresholds import Thresholds
 from gpufleet.services import KINDS
 from gpufleet.services.base import Service
-from gpufleet.settings import (
-    Address,
-    Invalid,
-    LocalPath,
-    Secret,
-    Settings,
-    Text,
-    Variable,
-    matching,
-    whole_number,
-)
+from gpufleet.settings import Address, Invalid, LocalPath, Secret, Settings, Text, Variable, matching, whole_number
 
 LOCAL = "@local"
 SET_ADDRESS = "Set address to the one that the other hosts reach it at."
@@ -110,7 +100,7 @@ class HostSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Mistake:
+class InventoryIssue:
     host: str
     key: str
     message: str
@@ -142,8 +132,13 @@ class FleetHost:
         return self.settings.managed and self.settings.maintenance
 
     @property
+    def has_host_stack(self) -> bool:
+        """It gets a torch stack at PREFIX/current, whatever its services need."""
+        return True
+
+    @property
     def needs_no_gpu(self) -> bool:
-        """It has services, and none of them takes a card."""
+        """It has services, and none of them takes a GPU."""
         return bool(self.services) and not any(spec.gpu_request().count for spec in self.services.values())
 
     @property
@@ -151,20 +146,20 @@ class FleetHost:
         return {spec.extra for spec in self.services.values() if spec.extra}
 
 
-def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[Mistake]:
+def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[InventoryIssue]:
     for detail in error.errors():
         steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in detail["loc"] if step != "[key]"]
         key = place + "".join(steps)
         cause = detail.get("ctx", {}).get("error")
         if isinstance(cause, Invalid):
-            yield Mistake(host, f"{key}.{cause.key}".strip("."), str(cause), cause.fix)
+            yield InventoryIssue(host, f"{key}.{cause.key}".strip("."), str(cause), cause.fix)
         elif detail["type"] == "missing":
-            yield Mistake(host, key.strip("."), "it is missing", "Add it.")
+            yield InventoryIssue(host, key.strip("."), "it is missing", "Add it.")
         else:
             # Only a word from a fixed set is quoted: any other value could be a secret in the wrong place.
             found = repr(detail["input"]) if detail["type"] == "literal_error" else type(detail["input"]).__name__
             wanted = re.sub(r" or instance of \w+|, unable to .*", "", detail["msg"]).replace("Input should be", "Give")
-            yield Mistake(host, key.strip("."), f"{found} is not allowed here", f"{wanted}.")
+            yield InventoryIssue(host, key.strip("."), f"{found} is not allowed here", f"{wanted}.")
 
 
 def _edits(a: str, b: str) -> int:
@@ -202,7 +197,7 @@ def _meant(key: str, value: object, known: list[str]) -> str | None:
     return None
 
 
-def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> FleetHost:
+def parse_host(name: str, data: Mapping[str, Any], mistakes: list[InventoryIssue]) -> FleetHost:
     """What is wrong is added to `mistakes` and left out of the result."""
     try:
         settings = HostSettings.model_validate({key: data[key] for key in HostSettings.model_fields if key in data})
@@ -216,7 +211,7 @@ def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> F
             continue
         if meant := _meant(str(key), value, known):
             fix = f'Did you mean {meant!r}? If it is your own, add "own_keys": ["{key}"].'
-            mistakes.append(Mistake(name, key, "unknown key", fix))
+            mistakes.append(InventoryIssue(name, key, "unknown key", fix))
 
     services = {}
     for kind in KINDS:
@@ -225,7 +220,7 @@ def parse_host(name: str, data: Mapping[str, Any], mistakes: list[Mistake]) -> F
             continue
         if not isinstance(value, list | tuple if kind.several else dict):
             shape = 'a list of dicts: [{"name": ...}]' if kind.several else "one dict; {} takes the defaults"
-            mistakes.append(Mistake(name, key, f"{type(value).__name__} is not allowed here", f"Give {shape}."))
+            mistakes.append(InventoryIssue(name, key, f"{type(value).__name__} is not allowed here", f"Give {shape}."))
             continue
         entries = {f"{key}[{index}]": entry for index, entry in enumerate(value)} if kind.several else {key: value}
         for place, entry in entries.items():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from gpufleet.agent.disk import digest_of, text_or_empty
+from gpufleet.agent.core.disk import digest_of, text_or_empty
 
 ID_FILE = "gpufleet-id"
 

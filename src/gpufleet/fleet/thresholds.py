@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpufleet.agent import xids
+from gpufleet.agent.probe import xids
 from gpufleet.settings import Settings
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -31,7 +31,7 @@ class Thresholds(Settings):
         description="The soft limit on hosts with InfiniBand. NCCL's troubleshooting guide asks for unlimited",
     )
     gpus: Number | None = Field(
-        default=None, description="The host's cards. Default: as on the PCI bus and at the last deploy"
+        default=None, description="The host's GPUs. Default: as on the PCI bus and at the last deploy"
     )
     ecc_errors: Number = Field(
         default=0, description="Uncorrected ECC errors since the driver started. DCGM fails on any"
@@ -48,5 +48,5 @@ class Thresholds(Settings):
     throttle_bits: Number = Field(
         default=0x8 | 0x40 | 0x80, description="NVML's hardware slowdown, thermal and power brake bits"
     )
-    pcie_lanes: Number | None = Field(default=None, description="Of each card. Default: as its siblings have")
-    nvlinks: Number | None = Field(default=None, description="That are up, on each card. Default: as its siblings have")
+    pcie_lanes: Number | None = Field(default=None, description="Of each GPU. Default: as its siblings have")
+    nvlinks: Number | None = Field(default=None, description="That are up, on each GPU. Default: as its siblings have")

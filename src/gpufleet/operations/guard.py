@@ -22,8 +22,8 @@ from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, build_fleet
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.inventory import host_data, require_file, sources_of
-from gpufleet.probe.connecting import prepare
-from gpufleet.probe.remote import Remote, on_each
+from gpufleet.transport.connecting import prepare
+from gpufleet.transport.remote import Remote, on_each
 from gpufleet.validation.registry import load_checks
 
 MAINTENANCE_SECONDS = 10

@@ -7,23 +7,23 @@ from typing import Any
 from pyinfra.api import Host
 from pyinfra.context import ctx_host
 
-from gpufleet.agent.common import Failure
-from gpufleet.agent.models import DOWNLOAD_SECONDS
-from gpufleet.operations.driver import Driver
+from gpufleet.agent.actions import firewall, repair
+from gpufleet.agent.actions import release as agent_release
+from gpufleet.agent.core.common import HostError
+from gpufleet.operations.deploy_context import Rollout, current_rollout
 from gpufleet.operations.guard import usage_errors_exit
-from gpufleet.operations.rollout import PATIENT_SECONDS, Rollout, current_rollout
-from gpufleet.operations.switching import STOP_SECONDS, Switching
-from gpufleet.operations.transfer import VERIFY_SECONDS, send_models, send_packages, sources_for
-from gpufleet.operations.waiting import wait_until_ready
-from gpufleet.operations.wheels import BUILD_SECONDS
-from gpufleet.operations.withdrawing import is_in_service, withdraw
-from gpufleet.operations.work import Work, change, count_as_failed, current_target, observe, refuse
+from gpufleet.operations.operation import Work, change, count_as_failed, current_target, observe, refuse
+from gpufleet.operations.pyinfra_adapter import STOP_SECONDS, Switching
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.release import make_release
-from gpufleet.probe import locks
-from gpufleet.probe.remote import Remote
-from gpufleet.probe.survey import snapshot_of
+from gpufleet.rollout.driver import Driver
+from gpufleet.rollout.install import release_without_services
+from gpufleet.rollout.maintenance import is_in_service, withdraw
+from gpufleet.rollout.readiness import wait_until_ready
+from gpufleet.rollout.snapshots import PATIENT_SECONDS
 from gpufleet.snapshot.records import Firewall
+from gpufleet.transport import leases
+from gpufleet.transport.remote import Remote
+from gpufleet.transport.snapshots import snapshot_of
 
 logger = logging.getLogger("pyinfra")
 
@@ -32,7 +32,7 @@ _switching = cache(Switching)
 
 def _locked(remote: Remote, changes: Changes, work: Work) -> Work:
     def lock_and_work() -> None:
-        locks.hold(remote, changes.snapshot)
+        leases.hold(remote, changes.snapshot)
         work()
 
     return lock_and_work
@@ -42,8 +42,8 @@ def _settle_records(remote: Remote, changes: Changes) -> None:
     """Before whichever step comes first. Taking the lock records the prefix's owner."""
     if changes.records_are_due and not changes.is_settled:
         changes.is_settled = True
-        mend = partial(remote.do, "state.mend", PATIENT_SECONDS, layout=changes.snapshot.layout)
-        change(name="Mend the records", work=_locked(remote, changes, mend))
+        fix = partial(remote.run(repair.fix, PATIENT_SECONDS), layout=changes.snapshot.layout)
+        change(name="Fix the records", work=_locked(remote, changes, fix))
 
 
 def refuse_unfit_host(*, stack_only: bool = False) -> None:
@@ -57,10 +57,10 @@ def refuse_unfit_host(*, stack_only: bool = False) -> None:
                 problems = [*changes.stack_refusals(), *changes.missing_packages()]
             else:
                 rollout.fleet.service_secrets(remote.host.name)
-                stranded = changes.stranded(rollout.plan, rollout.targets)
-                problems = [*changes.refusals(), *changes.missing_inputs(), *stranded]
+                missing_dependencies = changes.missing_dependencies(rollout.plan, rollout.targets)
+                problems = [*changes.refusals(), *changes.missing_inputs(), *missing_dependencies]
         for note in (note for note in changes.notes if note.fix):
-            remote.host.log_styled(str(Failure(note.message, note.fix)), fg="yellow", log_func=logger.warning)
+            remote.host.log_styled(str(HostError(note.message, note.fix)), fg="yellow", log_func=logger.warning)
         refuse(remote.host, problems)
 
 
@@ -70,19 +70,7 @@ def install_stack() -> None:
         rollout, remote, changes = target
         _settle_records(remote, changes)
 
-        def install() -> None:
-            layout, stack = changes.snapshot.layout, changes.stack.id
-            if not changes.stack_is_new and remote.ask("stack.is_whole", VERIFY_SECONDS, layout=layout, stack=stack):
-                return  # as after a rollback or a failed switch, so its gigabytes need not be sent or verified again
-            # A host that may have to wait for another's ops downloads meanwhile. Otherwise it unpacks as it downloads.
-            beforehand = changes.bundle or len(rollout.targets) > 1
-            if beforehand:
-                send_packages(rollout.fleet, remote, changes)
-            sources = None if beforehand else sources_for(rollout.fleet, remote, changes)
-            arguments = {"layout": layout, "stack": changes.stack.to_json(), "sources": sources}
-            with rollout.wheels.shared(remote, changes):
-                remote.do("stack.install", BUILD_SECONDS + DOWNLOAD_SECONDS * bool(sources), **arguments)
-
+        install = partial(rollout.installer.stacks, changes)
         change(name="Install the stack", work=_locked(remote, changes, install) if changes.stack_is_due else None)
 
 
@@ -90,17 +78,11 @@ def publish_stack() -> None:
     """Make the stack current on a host without services. Services move to a new stack only by `switch_release`."""
     if target := current_target():
         rollout, remote, changes = target
-        snapshot = changes.snapshot
-        release = make_release(changes.plan, [], "")
-        # An onboarding checks the current stack, so the stopped services of an earlier try must not hold the old one.
-        onboarding = snapshot.acceptance and snapshot.acceptance.state != "accepted" and not is_in_service(snapshot)
-        outdated = snapshot.release and snapshot.release.stack != changes.stack.id
-        is_free = not snapshot.services or (onboarding and outdated)
-        due = is_free and not (snapshot.release and snapshot.release.id == release["id"])
+        due = release_without_services(changes)
 
         def switch() -> None:
-            nothing: dict[str, object] = {"health": {}, "secrets": {}, "covered": [], "deploy": rollout.began}
-            remote.do("release.switch", STOP_SECONDS, layout=snapshot.layout, release=release, **nothing)
+            assert due
+            remote.run(agent_release.switch, STOP_SECONDS)(changes.snapshot.layout, due, {}, {}, [], rollout.began)
 
         change(name="Make the stack current", work=_locked(remote, changes, switch) if due else None)
 
@@ -112,13 +94,15 @@ def install_models() -> None:
         due = bool(changes.models or changes.archives)
         change(
             name="Install the models",
-            work=_locked(remote, changes, lambda: send_models(rollout.fleet, remote, changes)) if due else None,
+            work=_locked(remote, changes, partial(rollout.installer.models, changes)) if due else None,
         )
 
 
 def _set_firewall(remote: Remote, changes: Changes, wall: Firewall | None) -> Work:
     def load() -> None:
-        remote.do("firewall.apply", PATIENT_SECONDS, layout=changes.snapshot.layout, wanted=wall and wall.to_json())
+        remote.run(firewall.apply, PATIENT_SECONDS)(
+            layout=changes.snapshot.layout, wanted=wall.to_json() if wall else None
+        )
 
     return _locked(remote, changes, load)
 
@@ -154,17 +138,17 @@ def _take_out(rollout: Rollout, host: Host) -> Work | None:
     try:
         snapshot = snapshot_of(rollout.fleet, remote, PATIENT_SECONDS, rollout.remotes)
         if snapshot.state.refusal:
-            raise Failure(*snapshot.state.refusal)
+            raise HostError(*snapshot.state.refusal)
         if error := snapshot.errors.get("services"):
-            raise Failure(f"its services could not be read: {error}")
-    except Failure as failure:
-        refuse(host, [Failure(f"it is in maintenance, and may still serve: {failure.message}", failure.fix)])
+            raise HostError(f"its services could not be read: {error}")
+    except HostError as failure:
+        refuse(host, [HostError(f"it is in maintenance, and may still serve: {failure.message}", failure.fix)])
         return None
 
     def take_out() -> None:
         _switching(rollout).advance()  # what replaces it comes up first
         if _switching(rollout).has_failed:
-            raise Failure("it still serves, since a switch failed", f"To stop it anyway: --limit {host.name}")
+            raise HostError("it still serves, since a switch failed", f"To stop it anyway: --limit {host.name}")
         withdraw(remote, snapshot)
 
     return take_out if is_in_service(snapshot) else None
@@ -214,12 +198,14 @@ def install_driver() -> None:
         rollout, remote, changes = target
         try:
             driver = Driver(rollout.fleet, remote, changes.snapshot)
-        except Failure as failure:
+        except HostError as failure:
             refuse(remote.host, [failure])
             return
         remote.host.log(driver.plan.summary)
         may_reboot = changes.plan.host.settings.driver_reboot
-        change(name="Install the driver", work=partial(driver.provide, may_reboot) if driver.plan.is_due else None)
+        change(
+            name="Install the driver", work=partial(driver.provide, may_reboot) if driver.plan.needs_change else None
+        )
 
 
 def remove_everything() -> None:
@@ -228,14 +214,16 @@ def remove_everything() -> None:
         _, remote, changes = target
         snapshot = changes.snapshot
         if snapshot.state.refusal:
-            refuse(remote.host, [Failure(*snapshot.state.refusal)])
+            refuse(remote.host, [HostError(*snapshot.state.refusal)])
             return
         due = snapshot.installed or "installed" in snapshot.errors
         if not due:
             remote.host.log(f"nothing of gpufleet's is in {snapshot.layout.prefix}, the prefix for {snapshot.login}")
         change(
             name="Remove gpufleet",
-            work=_locked(remote, changes, lambda: remote.do("release.remove", STOP_SECONDS, layout=snapshot.layout))
+            work=_locked(
+                remote, changes, lambda: remote.run(agent_release.remove, STOP_SECONDS)(layout=snapshot.layout)
+            )
             if due
             else None,
         )

@@ -8,7 +8,7 @@ from gpufleet.plan.model import Plan
 
 def waited_for(plan: Plan, name: str) -> set[str]:
     """The other hosts without which its services do not come up."""
-    return {peer.host for one in plan[name].services for peer in one.spec.waits_for(one.callees)} - {name}
+    return {peer.host for one in plan[name].services for peer in one.spec.depends_on(one.upstreams)} - {name}
 
 
 def _strictest(shares: Iterable[str], total: int) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from gpufleet.agent.layout import Layout
-from gpufleet.errors import Problem
+from gpufleet.agent.core.layout import Layout
+from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost
 from gpufleet.plan.commits import pin_commits
@@ -16,9 +16,9 @@ from gpufleet.plan.occupancy import Occupancy
 from gpufleet.plan.ops import without_nvcc
 from gpufleet.plan.placement import place
 from gpufleet.plan.ports import allot_ports
-from gpufleet.plan.release import choose_manager, describe, entries_without_wait, make_release, privilege_problems
+from gpufleet.plan.release import choose_manager, entries_without_wait, make_release, privilege_problems, process_of
 from gpufleet.plan.stack import choose_stack
-from gpufleet.services.base import LOOPBACK, Declared, Placed
+from gpufleet.services.base import LOOPBACK, DeclaredService, PlannedService
 from gpufleet.settings import is_loopback, is_wildcard
 from gpufleet.snapshot.hardware import numbered
 from gpufleet.snapshot.host import Snapshot
@@ -36,7 +36,7 @@ def make_plan(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping
         for name, address in snapshot.release.addresses.items()
     }
     plan: Plan = {}
-    placed: dict[Declared, Placed] = {}
+    placed: dict[DeclaredService, PlannedService] = {}
     for name, host in fleet.hosts.items():
         snapshot = snapshots.get(name)
         address = host.settings.address or (snapshot.ssh_address if snapshot else remembered.get(name))
@@ -46,8 +46,8 @@ def make_plan(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping
             placed[declared] = _locate(fleet, plan[name], declared, ports[declared.name])
             plan[name].services.append(placed[declared])
     for declared, service in placed.items():
-        service.callees = [placed[callee] for callee in declared.callees]
-        service.callers = [placed[caller] for caller in declared.callers]
+        service.upstreams = [placed[upstream] for upstream in declared.upstreams]
+        service.clients = [placed[client] for client in declared.clients]
     for host_plan in plan.values():
         if host_plan.snapshot and host_plan.host.deployed:
             _complete(fleet, host_plan, host_plan.snapshot)
@@ -63,10 +63,10 @@ def _ip_of(name: str, snapshot: Snapshot | None) -> str:
     return found.ip if found and found.ip else name
 
 
-def _locate(fleet: Fleet, plan: HostPlan, declared: Declared, ports: dict[str, int]) -> Placed:
+def _locate(fleet: Fleet, plan: HostPlan, declared: DeclaredService, ports: dict[str, int]) -> PlannedService:
     """A port binds loopback unless the inventory opens it or a peer needs it, and then only that address."""
     snapshot, listen = plan.snapshot, declared.spec.listen_address()
-    called_from_afar = any(caller.host != declared.host for caller in declared.callers)
+    called_from_afar = any(client.host != declared.host for client in declared.clients)
     address: str | None
     if listen:
         bind = _ip_of(listen, snapshot)
@@ -82,7 +82,7 @@ def _locate(fleet: Fleet, plan: HostPlan, declared: Declared, ports: dict[str, i
     listener = min(listeners, key=lambda found: not found.overlaps(bind, found.port), default=None)
     if listener and not declared.managed and not called_from_afar and not is_wildcard(listener.address):
         address = listener.address
-    return Placed(
+    return PlannedService(
         host=declared.host,
         spec=declared.spec,
         managed=declared.managed,
@@ -105,45 +105,48 @@ def _locate(fleet: Fleet, plan: HostPlan, declared: Declared, ports: dict[str, i
     )
 
 
-def _address_problems(host: FleetHost, services: list[Placed], snapshot: Snapshot) -> Iterator[Problem]:
+def _address_problems(host: FleetHost, services: list[PlannedService], snapshot: Snapshot) -> Iterator[PlanProblem]:
     for service in services:
         listen = service.spec.listen_address()
-        caller = next((caller for caller in service.callers if caller.host != host.name), None)
-        name = listen or (service.address if caller else None)
+        client = next((client for client in service.clients if client.host != host.name), None)
+        name = listen or (service.address if client else None)
         found = snapshot.addresses.get(name or "")
         if found and found.error:
             key = "listen" if listen else "address"
-            yield Problem("host.address", found.error, f"Set {key} to one that `ip address` shows on the host.")
-        elif caller and (name is None or is_loopback(service.bind)):
+            yield PlanProblem("host.address", found.error, f"Set {key} to one that `ip address` shows on the host.")
+        elif client and (name is None or is_loopback(service.bind)):
             where = f"its address {name} is loopback on the host" if name else "its address is unknown"
-            yield Problem("host.address", f"{where}, but {caller.host} must reach it", SET_ADDRESS)
-        for peer in service.spec.waits_for(service.callees):
+            yield PlanProblem("host.address", f"{where}, but {client.host} must reach it", SET_ADDRESS)
+        for peer in service.spec.depends_on(service.upstreams):
             if peer.address is None and peer.host != host.name:
                 message = f"{service.name} needs {peer.label}, whose address is unknown"
-                yield Problem("host.address", message, f"Bring {peer.host} back, or set its address.", peer.host)
+                yield PlanProblem("host.address", message, f"Bring {peer.host} back, or set its address.", peer.host)
 
 
-def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[Problem]:
+def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[PlanProblem]:
     """Give the services their memory limits, and the plan its notes. Yield what cannot be loaded."""
-    for service in (service for service in plan.services if service.cards):
-        fit = fit_on(service.cards, service, occupancy)
+    for service in (service for service in plan.services if service.gpus):
+        fit = fit_on(service.gpus, service, occupancy)
         service.memory_limit = memory_limit(fit, occupancy)
         if is_loaded(fit, occupancy):
             continue
         if fit.fails and "gpu.memory" not in plan.host.settings.ignore_checks:
             yield fit.problem(occupancy)
         elif fit.need.unknown:
-            plan.notes.append(Problem("gpu.memory", f"whether {service.name} fits is unknown: {fit.need.unknown}", ""))
+            plan.notes.append(
+                PlanProblem("gpu.memory", f"whether {service.name} fits is unknown: {fit.need.unknown}", "")
+            )
         else:
-            plan.notes.append(Problem("gpu.memory", str(fit), ""))
-        busy = [card for card in service.cards if not (occupancy.is_healthy(card) and occupancy.is_free(card))]
+            plan.notes.append(PlanProblem("gpu.memory", str(fit), ""))
+        busy = [gpu for gpu in service.gpus if not (occupancy.is_healthy(gpu) and occupancy.is_free(gpu))]
         if busy and not fit.fails and not service.spec.gpu_request().shared:
             message = f"{service.name} gets {numbered(busy)}, which others use or which has errors{occupancy.table()}"
-            plan.notes.append(Problem("gpu.ids", message, "Free it, or change gpus."))
+            plan.notes.append(PlanProblem("gpu.ids", message, "Free it, or change gpus."))
 
 
 def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     plan.stack, problems = choose_stack(plan.host, fleet.candidate_locks(plan.host), fleet.automatic_locks, snapshot)
+    plan.stacks = {plan.stack.id: plan.stack}
     plan.notes += filter(None, [without_nvcc(plan.stack)])
     for service in plan.services:
         service.stack, service.lock = snapshot.layout.stacks / plan.stack.id, plan.stack.lock
@@ -152,7 +155,9 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
         problems += place(occupancy)
     if not problems:
         problems += [
-            replace(one, objection=True) for service in plan.services for one in service.spec.objections(service)
+            replace(one, placement_error=True)
+            for service in plan.services
+            for one in service.spec.placement_errors(service)
         ]
     if not problems:
         problems += judge_loading(plan, occupancy, fleet.locks.values())
@@ -163,7 +168,7 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     problems += _address_problems(plan.host, plan.services, snapshot)
     plan.problems = list(dict.fromkeys(problems))
     for service in plan.services:
-        service.process = describe(service, plan.stack)
+        service.process = process_of(service, plan.stack)
     if not plan.problems:
         manager = choose_manager(plan, snapshot)
         plan.release = make_release(plan, plan.services, manager)

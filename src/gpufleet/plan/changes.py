@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gpufleet.agent import lease
-from gpufleet.agent.common import human_size
-from gpufleet.agent.drift import reasons_to_start
-from gpufleet.errors import Problem
+from gpufleet.agent.core import lease
+from gpufleet.agent.core.common import human_size
+from gpufleet.agent.core.drift import reasons_to_start
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.batches import waited_for
 from gpufleet.plan.firewall import firewall_problems, shuts_out
 from gpufleet.plan.mistaken_keys import mistaken_keys
 from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import Placed, Service
+from gpufleet.services.base import PlannedService, Service
 from gpufleet.settings import Invalid, ModelRef, in_workspace
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
@@ -30,30 +30,30 @@ ONLY_FOR_CHECKS = ("driver", "nvidia", "resources", "xids", "build_locks")
 ABOUT_SERVICES = ("gpu.ids", "gpu.memory", "host.address")
 
 
-def port_problems(service: Placed, snapshot: Snapshot) -> Iterator[Problem]:
+def port_problems(service: PlannedService, snapshot: Snapshot) -> Iterator[PlanProblem]:
     for key, port in service.spec.all_ports(service.ports):
         address = service.bind if key == "port" else service.spec.other_ports_bind
         for listener in snapshot.listeners:
             if listener.overlaps(address, port) and not snapshot.is_ours(listener):
                 message = f"{service.name} needs port {port}, which {listener.holder} holds"
-                yield Problem("host.ports", message, f"Stop that program, or set {key} on {service.name}.")
+                yield PlanProblem("host.ports", message, f"Stop that program, or set {key} on {service.name}.")
                 break
 
 
-def kept_out(name: str, snapshot: Snapshot) -> Iterator[Problem]:
-    if snapshot.acceptance and snapshot.kept_out:
-        fix = f"Mend that or add it to ignore_checks, then: invoke onboard {name}"
+def quarantined(name: str, snapshot: Snapshot) -> Iterator[PlanProblem]:
+    if snapshot.acceptance and snapshot.quarantined:
+        fix = f"Fix that or add it to ignore_checks, then: invoke onboard {name}"
         for reason in snapshot.acceptance.reasons:
-            yield Problem(reason["check"], f"onboarding refused it for {reason['check']}: {reason['message']}", fix)
+            yield PlanProblem(reason["check"], f"onboarding refused it for {reason['check']}: {reason['message']}", fix)
         if not snapshot.acceptance.reasons:
-            yield Problem("service.config", "its onboarding is not finished", f"invoke onboard {name}")
+            yield PlanProblem("service.config", "its onboarding is not finished", f"invoke onboard {name}")
 
 
-def missing_sources(archive: Archive) -> Iterator[Problem]:
+def missing_sources(archive: Archive) -> Iterator[PlanProblem]:
     for part in archive.parts:
         if part.sha256 is None:
             message = f"{part.source}, for the model {archive.name}, cannot be read on the control machine"
-            yield Problem("model.files", message, "Put it there, or correct its path in the inventory.")
+            yield PlanProblem("model.files", message, "Put it there, or correct its path in the inventory.")
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Changes:
         """The services to start or restart, each with its reasons."""
         items: list[ModelRef | Archive] = [*self.models, *self.archives]
         reloading = {name for item in items for name in self.users_of(item)}
-        seen = {name: service.model_dump() for name, service in self.snapshot.services.items()}
+        seen = {name: service.to_json() for name, service in self.snapshot.services.items()}
         for name, service in seen.items():
             service["outdated"] |= self.stack_is_due or name in reloading
         entries = self.plan.release["services"] if self.plan.release else []
@@ -144,7 +144,7 @@ class Changes:
         return bool(self.snapshot.state.faults or (self.snapshot.installed and self.snapshot.state.is_unclaimed))
 
     @property
-    def notes(self) -> list[Problem]:
+    def notes(self) -> list[PlanProblem]:
         """What does not stop a deploy."""
         return [*self.plan.notes, *(note for note, stops in mistaken_keys(self.plan.host, self.removals) if not stops)]
 
@@ -158,24 +158,24 @@ class Changes:
         old, new = self.snapshot.firewall, self.plan.firewall
         return new.joined_with(old) if old and new else new or old
 
-    def stack_refusals(self) -> Iterator[Problem]:
+    def stack_refusals(self) -> Iterator[PlanProblem]:
         if self.snapshot.state.refusal:
-            yield Problem("host.state", *self.snapshot.state.refusal)
+            yield PlanProblem("host.state", *self.snapshot.state.refusal)
             return
         for disk in self.snapshot.disks[: 2 if self.models else 1]:
             if disk.read_only:
                 fix = "Mount it for writing, or choose another prefix or models_dir."
-                yield Problem("host.disk", f"{disk.path} is on a read-only file system", fix)
+                yield PlanProblem("host.disk", f"{disk.path} is on a read-only file system", fix)
         for part, error in self.snapshot.errors.items():
             if part not in ONLY_FOR_CHECKS:
-                yield Problem("host.reachable", f"the probe could not read its {part}: {error}", "Mend that first.")
-        yield from (one for one in self.plan.problems if not (one.objection or one.check in ABOUT_SERVICES))
-        if self.snapshot.lock.holder:
-            failure = lease.refusal(self.snapshot.layout, self.snapshot.lock.holder)
-            yield Problem("service.config", failure.message, failure.fix)
+                yield PlanProblem("host.reachable", f"the probe could not read its {part}: {error}", "Fix that first.")
+        yield from (one for one in self.plan.problems if not (one.placement_error or one.check in ABOUT_SERVICES))
+        if self.snapshot.lease.holder:
+            failure = lease.refusal(self.snapshot.layout, self.snapshot.lease.holder)
+            yield PlanProblem("service.config", failure.message, failure.fix)
         yield from self._short_of_disk("the stack needs", [self.disk_needed, 0])
 
-    def _short_of_disk(self, who_needs: str, sizes: list[int]) -> Iterator[Problem]:
+    def _short_of_disk(self, who_needs: str, sizes: list[int]) -> Iterator[PlanProblem]:
         """`sizes` go to the prefix and to the models' folder, which may be on one disk."""
         for disk in self.snapshot.distinct_disks:
             needed = sum(
@@ -183,7 +183,7 @@ class Changes:
             )
             if disk.free < needed:
                 message = f"{who_needs} {human_size(needed)} in {disk.path}, and {human_size(disk.free)} is free"
-                yield Problem("host.disk", message, "Free some disk, or choose another prefix or models_dir.")
+                yield PlanProblem("host.disk", message, "Free some disk, or choose another prefix or models_dir.")
 
     def _model_bytes(self, ref: ModelRef) -> int:
         """0 where neither a bundle nor the hub has told."""
@@ -192,11 +192,11 @@ class Changes:
             sum(file["size"] for file in manifest["files"].values()) if manifest else self.snapshot.size_of(ref).stored
         )
 
-    def refusals(self) -> list[Problem]:
+    def refusals(self) -> list[PlanProblem]:
         """Why the host cannot take its plan."""
         if self.snapshot.state.refusal:  # all else would be judged by what is not ours
             return list(self.stack_refusals())
-        found = [*kept_out(self.plan.host.name, self.snapshot), *self.stack_refusals(), *self.plan.problems]
+        found = [*quarantined(self.plan.host.name, self.snapshot), *self.stack_refusals(), *self.plan.problems]
         found += firewall_problems(self.plan, self.snapshot)
         if not any(problem.check == "host.disk" for problem in found):
             archives = sum(part.size for archive in self.archives for part in archive.parts)
@@ -209,18 +209,18 @@ class Changes:
             prefix, entry = self.snapshot.state.units.get(service.name), self.plan.released(service)
             if prefix and entry and entry["manager"] == "systemd":
                 message = f"the installation in {prefix} has a service named {service.name} already"
-                found.append(Problem("service.config", message, "Remove that one, or rename this service."))
+                found.append(PlanProblem("service.config", message, "Remove that one, or rename this service."))
             found += port_problems(service, self.snapshot)
         return list(dict.fromkeys(found))
 
-    def stranded(self, plan: Plan, chosen: Collection[str]) -> Iterator[Problem]:
+    def missing_dependencies(self, plan: Plan, chosen: Collection[str]) -> Iterator[PlanProblem]:
         """A running service is not pointed at a peer that is not there, and that this deploy will not put there."""
         for name in sorted(waited_for(plan, self.plan.host.name).difference(chosen)):
             if shuts_out(plan[name], self.plan):
                 fix = f"Deploy {name} along with this host, or use `invoke onboard`."
-                yield Problem("host.firewall", f"the firewall of {name} does not let it in", fix)
+                yield PlanProblem("host.firewall", f"the firewall of {name} does not let it in", fix)
         for service in (service for service in self.plan.services if service.listener):
-            for peer in service.spec.waits_for(service.callees):
+            for peer in service.spec.depends_on(service.upstreams):
                 theirs = Changes.of(plan[peer.host], self.workspace)
                 if theirs is None or peer.host == service.host or service.name not in self.starts:
                     continue
@@ -228,14 +228,14 @@ class Changes:
                     continue
                 if peer.host not in chosen or theirs.refusals() or any(theirs.missing_inputs()):
                     message = f"{service.name} would restart, and not find {peer.label} at {peer.url}"
-                    yield Problem("service.config", message, f"Deploy {peer.host} first, or along with this host.")
+                    yield PlanProblem("service.config", message, f"Deploy {peer.host} first, or along with this host.")
 
-    def missing_packages(self) -> Iterator[Problem]:
+    def missing_packages(self) -> Iterator[PlanProblem]:
         if self.bundle and self.stack_is_due and self.download_size and not self.bundle.has_stack(self.stack.lock):
             name = self.stack.lock.name
             yield self._not_bundled("stack.packages", f"the stack {name}", f" --stack {name}")
 
-    def missing_inputs(self) -> Iterator[Problem]:
+    def missing_inputs(self) -> Iterator[PlanProblem]:
         """What must be provided before a deploy. `plan` only warns of these."""
         yield from self.missing_packages()
         for ref in self.models:
@@ -245,21 +245,21 @@ class Changes:
             yield from missing_sources(archive)
         for service in self.plan.services:
             try:
-                service.spec.ready_trials(service)
+                service.spec.readiness_probes(service)
                 for secret in service.spec.secrets().values():
                     secret.read(self.workspace)
             except Invalid as error:
-                yield Problem("service.config", f"{service.name}: {error}", error.fix)
+                yield PlanProblem("service.config", f"{service.name}: {error}", error.fix)
         for state in self.snapshot.models.values():
             if state.fault and not state.replace:
-                yield Problem("model.files", state.fault, "Mend the files on the host, or correct `model`.")
+                yield PlanProblem("model.files", state.fault, "Fix the files on the host, or correct `model`.")
 
-    def _not_bundled(self, check: str, what: str, option: str = "") -> Problem:
+    def _not_bundled(self, check: str, what: str, option: str = "") -> PlanProblem:
         message = f"the bundle in {self.plan.host.settings.bundle}/ lacks {what}"
-        return Problem(check, message, f"Run `invoke bundle{option}`.")
+        return PlanProblem(check, message, f"Run `invoke bundle{option}`.")
 
     def steps(self) -> Iterator[str]:
-        yield from (f"mend its records: {fault.message}" for fault in self.snapshot.state.faults)
+        yield from (f"fix its records: {fault.message}" for fault in self.snapshot.state.faults)
         if self.snapshot.installed and self.snapshot.state.is_unclaimed:
             yield "record that the prefix is this inventory's"
         obtain = "upload from the bundle" if self.bundle else "download"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpufleet.errors import Problem, UsageError
+from gpufleet.errors import PlanProblem, UsageError
 from gpufleet.fleet.fleet import Fleet, is_commit
 from gpufleet.plan.model import HostPlan, Plan, Replicas
 from gpufleet.services.base import Pin
@@ -65,13 +65,15 @@ def pin_commits(fleet: Fleet, plan: Plan, snapshots: Mapping[str, Snapshot]) -> 
             own, offered = commit_on(host.snapshot, ref), bundled.get(host.host.name)
             pin = Pin(own) if own else shared
             if host.host.name in bundled:
-                refusals = [Problem(CHECK, *one, objection=True) for one in _refusals(host, ref, pin.commit, offered)]
+                refusals = [
+                    PlanProblem(CHECK, *one, placement_error=True) for one in _refusals(host, ref, pin.commit, offered)
+                ]
                 host.problems += refusals
                 pin = Pin(offered) if offered and not refusals else pin
                 if not own and not replicas.by_commit and replicas.unasked and not is_commit(ref.revision):
                     message = (
                         f"{ref.label} may get another commit than on {', '.join(replicas.unasked)}, which did not tell"
                     )
-                    host.notes.append(Problem(CHECK, message, "To be sure, set `revision` to a commit."))
+                    host.notes.append(PlanProblem(CHECK, message, "To be sure, set `revision` to a commit."))
             for service in (service for service in host.services if ref in service.spec.model_refs()):
                 service.pins[ref] = pin

@@ -7,16 +7,16 @@ from typing import Literal
 
 from packaging.version import Version
 
-from gpufleet.errors import Problem
+from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.cards import with_deciding_cards
 from gpufleet.plan.driver_choice import Choice
+from gpufleet.plan.gpus import with_deciding_gpus
 from gpufleet.plan.no_gpu import known_complaint, no_gpu
 from gpufleet.plan.occupancy import BYSTANDERS, is_idle
 from gpufleet.plan.stack import least_driver
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.system import System
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 NVIDIA_REPOSITORIES = "https://developer.download.nvidia.com/compute/cuda/repos"
 # Their programs draw the login screen.
@@ -24,7 +24,7 @@ GREETERS = ("gdm", "Debian-gdm", "lightdm", "sddm")
 BY_HAND = "Install the driver by hand."
 FROM_NVIDIA = 'Set "driver_source": "nvidia".'
 
-Action = Literal["nothing", "install", "fabric manager", "reboot", "mend source"]
+Action = Literal["nothing", "install", "fabric manager", "reboot", "fix source"]
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class DriverPlan:
     summary: str
     wanted: dict[str, object] = field(default_factory=dict)
     """As the agent takes it."""
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[PlanProblem] = field(default_factory=list)
 
     @property
-    def is_due(self) -> bool:
+    def needs_change(self) -> bool:
         return self.action != "nothing"
 
 
@@ -74,7 +74,7 @@ def _without_gpus(choice: Choice, least: Version, snapshot: Snapshot) -> tuple[A
     if driver.fault == "failed":
         return None
     if known and known.asks_for and _would_differ(choice, known.asks_for, module.version):
-        return "install", f"its module does not run its cards ({module.complaint})"
+        return "install", f"its module does not run its GPUs ({module.complaint})"
     if driver.fault == "no library":
         return "install", str(driver.error)
     if snapshot.nvidia.module_version or not driver.error:
@@ -83,7 +83,7 @@ def _without_gpus(choice: Choice, least: Version, snapshot: Snapshot) -> tuple[A
         return "install", f"it has no module for kernel {module.kernel}" if module.kernel else driver.error
     if re.fullmatch(r"\d+(\.\d+)*", module.version) and Version(module.version) < least:
         return "install", f"driver {module.version} is too old"
-    # Someone else's install may only lack its reboot, which also takes the cards from nouveau.
+    # Someone else's install may only lack its reboot, which also takes the GPUs from nouveau.
     is_tried = choice.system.record or (module.complaint and not snapshot.nvidia.nouveau)
     return None if is_tried else ("reboot", "its module is installed, and not loaded yet")
 
@@ -97,12 +97,12 @@ def _needs(choice: Choice, snapshot: Snapshot) -> tuple[Action, str] | None:
         return unfinished
     if not driver.error and Version(driver.version) < least:
         return "install", f"driver {driver.version} is too old"
-    if not driver.cards:
+    if not driver.gpus:
         return _without_gpus(choice, least, snapshot)
     if manager and (not manager.running or manager.version not in (None, driver.version)):
         return "fabric manager", f"its NVSwitch needs {_fabric_parts(snapshot, driver.version)}"
     if choice.system.stale_source and snapshot.root:
-        return "mend source", "gpufleet's apt source clashes with the one that NVIDIA's cuda-keyring brings"
+        return "fix source", "gpufleet's apt source clashes with the one that NVIDIA's cuda-keyring brings"
     return "nothing", f"driver {driver.version} works and suffices"
 
 
@@ -135,10 +135,10 @@ def _host_objections(snapshot: Snapshot, system: System) -> Iterator[tuple[str, 
         yield "it is a container, or runs no systemd", "Install the driver on the machine itself, by hand."
     users = {
         one.pid: str(one)
-        for one in [*system.users, *(one for card in snapshot.driver.cards for one in card.processes or [])]
+        for one in [*system.users, *(one for gpu in snapshot.driver.gpus for one in gpu.processes or [])]
         if not one.name.startswith(BYSTANDERS) and one.user not in GREETERS
     }
-    if users or not all(map(is_idle, snapshot.driver.working_cards)):
+    if users or not all(map(is_idle, snapshot.driver.working_gpus)):
         fix = 'End that first. A deploy with "maintenance": True drains and stops gpufleet\'s own services.'
         yield f"its GPUs are in use{' by ' * bool(users)}{', '.join(list(users.values())[:5])}", fix
 
@@ -146,29 +146,29 @@ def _host_objections(snapshot: Snapshot, system: System) -> Iterator[tuple[str, 
 def _install_summary(choice: Choice, snapshot: Snapshot) -> str:
     fabric = f", and {_fabric_parts(snapshot)}" if snapshot.nvidia.fabric_manager else ""
     left_out = ", ".join(f"10de:{device:04x}" for device in dict.fromkeys(choice.left_out))
-    return f"{choice}{fabric}{f' (which leaves the old card {left_out} without a driver)' if left_out else ''}"
+    return f"{choice}{fabric}{f' (which leaves the old GPU {left_out} without a driver)' if left_out else ''}"
 
 
-def plan_driver(host: FleetHost, locks: list[Lock], snapshot: Snapshot, system: System) -> DriverPlan:
+def plan_driver(host: FleetHost, locks: list[Lockfile], snapshot: Snapshot, system: System) -> DriverPlan:
     settings = host.settings
     if settings.device == "cpu" or ((settings.device == "auto" or host.needs_no_gpu) and not system.devices):
         return DriverPlan("nothing", "it uses no GPU")
-    choice = Choice(settings, system, snapshot.nvidia, least_driver(locks, with_deciding_cards(host, snapshot)))
+    choice = Choice(settings, system, snapshot.nvidia, least_driver(locks, with_deciding_gpus(host, snapshot)))
     needs = _needs(choice, snapshot)
     if needs is None:
         return DriverPlan("nothing", "it has a driver", problems=[no_gpu(snapshot, str(choice.needed))])
     action, summary = needs
-    if action in ("nothing", "mend source"):
+    if action in ("nothing", "fix source"):
         return DriverPlan(action, summary)
 
-    objections = list(_host_objections(snapshot, system))
+    placement_errors = list(_host_objections(snapshot, system))
     if action == "reboot":
         summary += ", so it needs a reboot"
     else:
-        objections += _source_objections(choice, snapshot, action)
+        placement_errors += _source_objections(choice, snapshot, action)
     if action == "install":
         summary += f", so it needs {_install_summary(choice, snapshot)}"
-        objections += [*choice.objections(), *_install_objections(choice)]
+        placement_errors += [*choice.placement_errors(), *_install_objections(choice)]
     wanted: dict[str, object] = {
         "source": settings.driver_source,
         "distribution": system.distribution,
@@ -180,4 +180,9 @@ def plan_driver(host: FleetHost, locks: list[Lock], snapshot: Snapshot, system: 
         "modules": choice.modules,
         "switches": (snapshot.nvidia.switches or "pci") if snapshot.nvidia.fabric_manager else None,
     }
-    return DriverPlan(action, summary, wanted, [Problem("driver.module", *objection) for objection in objections])
+    return DriverPlan(
+        action,
+        summary,
+        wanted,
+        [PlanProblem("driver.module", *placement_error) for placement_error in placement_errors],
+    )

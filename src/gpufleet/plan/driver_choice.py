@@ -1,11 +1,11 @@
-"""Which branch and which modules a host's cards can take."""
+"""Which branch and which modules a host's GPUs can take."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from packaging.version import Version
 
-from gpufleet.agent.kernel import BLACKWELL, MAXWELL, TURING
+from gpufleet.agent.probe.kernel import BLACKWELL, MAXWELL, TURING
 from gpufleet.fleet.host import HostSettings
 from gpufleet.snapshot.hardware import Nvidia
 from gpufleet.snapshot.system import System
@@ -15,7 +15,7 @@ DEFAULT_BRANCH = 580
 FIRST_BRANCHES = {"debian13": 590}
 LAST_BRANCH_BEFORE_TURING = 580
 FIRST_BLACKWELL_BRANCH = 570
-# Before it, the open modules were not NVIDIA's default, and at first refused GeForce cards.
+# Before it, the open modules were not NVIDIA's default, and at first refused GeForce GPUs.
 OPEN_DEFAULT_BRANCH = 560
 # From this branch there are no proprietary modules, and Fabric Manager has packages and versions of its own.
 OPEN_ONLY_BRANCH = 620
@@ -47,7 +47,7 @@ class Choice:
 
     @property
     def left_out(self) -> list[int]:
-        """Old cards that the others' driver does not run, and that do not hold those back."""
+        """Old GPUs that the others' driver does not run, and that do not hold those back."""
         devices, newest = self.system.devices, max(self.system.devices, default=0)
         needs_open = newest >= BLACKWELL or self.settings.driver_modules == "open"
         drops_old = newest >= TURING and (needs_open or self.branch > LAST_BRANCH_BEFORE_TURING)
@@ -59,7 +59,7 @@ class Choice:
 
     @property
     def _span(self) -> tuple[int, int]:
-        """The oldest and the newest of the cards that count."""
+        """The oldest and the newest of the GPUs that count."""
         devices = [device for device in self.system.devices if device not in self.left_out] or [TURING]
         return min(devices), max(devices)
 
@@ -82,31 +82,31 @@ class Choice:
             return least, LAST_BRANCH_BEFORE_TURING
         return least, OPEN_ONLY_BRANCH - 1 if self.nvidia.fabric_manager or self.modules == "proprietary" else NEWEST
 
-    def _card_objections(self) -> Iterator[tuple[str, str]]:
+    def _gpu_placement_errors(self) -> Iterator[tuple[str, str]]:
         (oldest, newest), branch = self._span, self.branch
         if not self.system.devices:
-            yield "there is no NVIDIA card on its PCI bus", 'Check that the cards are seated, or set "device": "cpu".'
+            yield "there is no NVIDIA GPU on its PCI bus", 'Check that the GPUs are seated, or set "device": "cpu".'
         elif oldest < MAXWELL:
-            yield "its cards are from before Maxwell, which no current driver runs", 'Set "device": "cpu".'
+            yield "its GPUs are from before Maxwell, which no current driver runs", 'Set "device": "cpu".'
         elif oldest < TURING and newest >= BLACKWELL:
-            yield "no module runs both Blackwell and cards from before Turing", "Take one kind out."
+            yield "no module runs both Blackwell and GPUs from before Turing", "Take one kind out."
         elif oldest < TURING and self._first > LAST_BRANCH_BEFORE_TURING:
-            message = f"NVIDIA's repository for {self.system.distribution} has no branch that still runs its cards"
+            message = f"NVIDIA's repository for {self.system.distribution} has no branch that still runs its GPUs"
             yield message, 'Set "driver_source": "distribution".'
         elif oldest < TURING and branch > LAST_BRANCH_BEFORE_TURING:
-            yield f"branch {branch} has dropped its cards", f"Set driver_branch to {LAST_BRANCH_BEFORE_TURING}."
+            yield f"branch {branch} has dropped its GPUs", f"Set driver_branch to {LAST_BRANCH_BEFORE_TURING}."
         elif oldest < TURING and self.modules == "open":
-            yield "the open modules do not run cards from before Turing", "Remove driver_modules."
+            yield "the open modules do not run GPUs from before Turing", "Remove driver_modules."
         elif self.modules == "proprietary" and (newest >= BLACKWELL or branch >= OPEN_ONLY_BRANCH):
-            yield f"there are no proprietary modules of branch {branch} for its cards", "Remove driver_modules."
+            yield f"there are no proprietary modules of branch {branch} for its GPUs", "Remove driver_modules."
         elif newest >= BLACKWELL and branch < FIRST_BLACKWELL_BRANCH:
-            yield f"its cards need branch {FIRST_BLACKWELL_BRANCH} or later", "Raise driver_branch."
+            yield f"its GPUs need branch {FIRST_BLACKWELL_BRANCH} or later", "Raise driver_branch."
         elif branch < self._first:
             message = f"NVIDIA's repository for {self.system.distribution} begins at branch {self._first}"
             yield message, 'Remove driver_branch, or set "driver_source": "distribution".'
 
-    def objections(self) -> Iterator[tuple[str, str]]:
-        yield from self._card_objections()
+    def placement_errors(self) -> Iterator[tuple[str, str]]:
+        yield from self._gpu_placement_errors()
         if self.needed.major > self.branch:
             yield f"its stack needs driver {self.needed}, and driver_branch is {self.branch}", "Raise driver_branch."
         if self.nvidia.fabric_manager and self.branch >= OPEN_ONLY_BRANCH:

@@ -1,23 +1,23 @@
-"""Whether a service's models fit the memory that others leave on its cards."""
+"""Whether a service's models fit the memory that others leave on its GPUs."""
 
 from dataclasses import dataclass
 
-from gpufleet.agent.disk import digest_of
-from gpufleet.errors import Problem
+from gpufleet.agent.core.disk import digest_of
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.occupancy import Occupancy
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.services.memory import Need, gib
-from gpufleet.snapshot.hardware import Card, numbered
-from gpufleet.snapshot.host import MemoryLimit
+from gpufleet.snapshot.hardware import Gpu, numbered
+from gpufleet.snapshot.releases import MemoryLimit
 
 
 @dataclass(frozen=True)
 class Fit:
-    service: Placed
-    cards: list[Card]
+    service: PlannedService
+    gpus: list[Gpu]
     need: Need
     room: list[int]
-    """MiB on each card."""
+    """MiB on each GPU."""
 
     @property
     def spare(self) -> int:
@@ -31,47 +31,47 @@ class Fit:
     def __str__(self) -> str:
         needed, room = max(zip(self.need.mib, self.room, strict=True), key=lambda pair: pair[0] - pair[1])
         amount = f"{'at least' if self.need.unknown else 'about'} {gib(needed)}"
-        where = f"each of {numbered(self.cards)}" if self.cards[1:] else numbered(self.cards)
+        where = f"each of {numbered(self.gpus)}" if self.gpus[1:] else numbered(self.gpus)
         return f"{self.service.name} needs {amount} on {where} ({self.need.parts}), and has room for {gib(room)}"
 
-    def problem(self, occupancy: Occupancy) -> Problem:
+    def problem(self, occupancy: Occupancy) -> PlanProblem:
         fix = f'{self.need.advice} If you know that it fits, add "gpu.memory" to ignore_checks.'
-        return Problem("gpu.memory", f"{self}{occupancy.table()}", fix)
+        return PlanProblem("gpu.memory", f"{self}{occupancy.table()}", fix)
 
 
-def _taken_by(other: Placed, card: Card, occupancy: Occupancy) -> int:
-    held = sum(process.mib or 0 for where, process in occupancy.processes_of(other) if where == card)
-    need = other.spec.memory_need(other, other.cards)
-    return need.mib[other.cards.index(card)] if need.has_weights and not need.unknown else held
+def _taken_by(other: PlannedService, gpu: Gpu, occupancy: Occupancy) -> int:
+    held = sum(process.mib or 0 for where, process in occupancy.processes_of(other) if where == gpu)
+    need = other.spec.memory_need(other, other.gpus)
+    return need.mib[other.gpus.index(gpu)] if need.has_weights and not need.unknown else held
 
 
-def fit_on(cards: list[Card], service: Placed, occupancy: Occupancy) -> Fit:
-    def room(card: Card) -> int:
-        sharers = [other for other in occupancy.services if other is not service and card in other.cards]
-        taken = occupancy.others_mib(card) + sum(_taken_by(other, card, occupancy) for other in sharers)
-        return max(0, card.capacity_mib - taken)
+def fit_on(gpus: list[Gpu], service: PlannedService, occupancy: Occupancy) -> Fit:
+    def room(gpu: Gpu) -> int:
+        sharers = [other for other in occupancy.services if other is not service and gpu in other.gpus]
+        taken = occupancy.others_mib(gpu) + sum(_taken_by(other, gpu, occupancy) for other in sharers)
+        return max(0, gpu.capacity_mib - taken)
 
-    return Fit(service, cards, service.spec.memory_need(service, cards), list(map(room, cards)))
+    return Fit(service, gpus, service.spec.memory_need(service, gpus), list(map(room, gpus)))
 
 
 def _basis(fit: Fit) -> str:
-    return digest_of([[card.uuid for card in fit.cards], fit.service.spec.memory_settings(fit.service)])
+    return digest_of([[gpu.uuid for gpu in fit.gpus], fit.service.spec.memory_settings(fit.service)])
 
 
 def is_loaded(fit: Fit, occupancy: Occupancy) -> bool:
-    """It runs with this model on these cards, which says more than any estimate."""
+    """It runs with this model on these GPUs, which says more than any estimate."""
     service, snapshot = fit.service, occupancy.snapshot
     before = snapshot.remembered(service.name)
     if not service.managed or not service.listener or before is None:
         return bool(service.listener) and not service.managed
     if before.memory_limit is None:  # older releases do not say what they loaded
         absent = any(state.replace for ref in service.sizes if (state := snapshot.models.get(ref.label)))
-        return before.gpus == [card.uuid for card in fit.cards] and not absent
+        return before.gpus == [gpu.uuid for gpu in fit.gpus] and not absent
     return before.memory_limit.basis == _basis(fit)
 
 
 def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
-    """The MiB of weights that each card can take.
+    """The MiB of weights that each GPU can take.
 
     A service keeps its limit while that works, or any change in what others use would restart it.
     """

@@ -3,22 +3,22 @@
 import re
 from collections.abc import Collection, Iterator
 
-from gpufleet.errors import Problem
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.fit import fit_on, is_loaded
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
-from gpufleet.services.base import Placed
-from gpufleet.snapshot.hardware import Card
-from gpufleet.stacks.lock import Lock
+from gpufleet.services.base import PlannedService
+from gpufleet.snapshot.hardware import Gpu
+from gpufleet.stacks.lock import Lockfile
 
 CHECK = "model.loadable"
 
 
-def cannot_load(service: Placed, cards: list[Card]) -> bool:
-    return bool(service.lock and any(one.refuses for one in service.spec.obstacles(service, cards, service.lock)))
+def cannot_load(service: PlannedService, gpus: list[Gpu]) -> bool:
+    return bool(service.lock and any(one.refuses for one in service.spec.obstacles(service, gpus, service.lock)))
 
 
-def has_loaded(service: Placed, plan: HostPlan, occupancy: Occupancy) -> bool:
+def has_loaded(service: PlannedService, plan: HostPlan, occupancy: Occupancy) -> bool:
     """It runs with these packages and this model, which says more than any table."""
     snapshot = occupancy.snapshot
     seen = snapshot.services.get(service.name)
@@ -26,39 +26,41 @@ def has_loaded(service: Placed, plan: HostPlan, occupancy: Occupancy) -> bool:
         return False
     if snapshot.stack.lock_digest != plan.stack.lock.digest:
         return False
-    if service.cards and not is_loaded(fit_on(service.cards, service, occupancy), occupancy):
+    if service.gpus and not is_loaded(fit_on(service.gpus, service, occupancy), occupancy):
         return False
-    # A release records the model only of a service with cards, and older ones not even that.
+    # A release records the model only of a service with GPUs, and older ones not even that.
     written = "\n".join(filter(None, [seen.definition, *seen.files.values()]))
     paths = (str(service.layout.model(ref.model, ref.revision)) for ref in service.sizes)
     return all(re.search(rf"(?<![^\s\"']){re.escape(path)}(?![^\s\"'])", written) for path in paths)
 
 
-def _other_stacks(service: Placed, locks: Collection[Lock]) -> str:
+def _other_stacks(service: PlannedService, locks: Collection[Lockfile]) -> str:
     able = [
         f'"{lock.name}" (driver {lock.least_driver})'
         for lock in locks
-        if lock.transformers and not any(service.spec.obstacles(service, service.cards, lock))
+        if lock.transformers and not any(service.spec.obstacles(service, service.gpus, lock))
     ]
     return f'Set "stack" to one that can: {", ".join(able)}. Or: ' if able else ""
 
 
-def judge_loading(plan: HostPlan, occupancy: Occupancy, locks: Collection[Lock]) -> Iterator[Problem]:
+def judge_loading(plan: HostPlan, occupancy: Occupancy, locks: Collection[Lockfile]) -> Iterator[PlanProblem]:
     """Give the plan its notes, and yield the first refusal of each service."""
     for service in plan.services:
-        found = list(service.spec.obstacles(service, service.cards, service.lock)) if service.lock else []
+        found = list(service.spec.obstacles(service, service.gpus, service.lock)) if service.lock else []
         if not found or has_loaded(service, plan, occupancy):
             continue
         refusal = next((one for one in found if one.refuses), None)
         if refusal is None:
             plan.notes += [
-                Problem(CHECK, f"{service.name}: {one.message}", _other_stacks(service, locks) + one.fix)
+                PlanProblem(CHECK, f"{service.name}: {one.message}", _other_stacks(service, locks) + one.fix)
                 for one in found
             ]
             continue
         message = f"{service.name} cannot load {next(iter(service.sizes)).model}: {refusal.message}"
         fix = _other_stacks(service, locks) + refusal.fix
         if CHECK in plan.host.settings.ignore_checks:
-            plan.notes.append(Problem(CHECK, f"{message}. It is tried, since ignore_checks has {CHECK}", fix))
+            plan.notes.append(PlanProblem(CHECK, f"{message}. It is tried, since ignore_checks has {CHECK}", fix))
         else:
-            yield Problem(CHECK, message, f'{fix} To try all the same, add "{CHECK}" to ignore_checks.', objection=True)
+            yield PlanProblem(
+                CHECK, message, f'{fix} To try all the same, add "{CHECK}" to ignore_checks.', placement_error=True
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
-from gpufleet.errors import Problem
+from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost, HostSettings
 from gpufleet.services import KINDS
 
@@ -26,13 +26,13 @@ def _lookalikes(host: FleetHost) -> Iterator[tuple[str, str, set[object]]]:
                 break
 
 
-def mistaken_keys(host: FleetHost, removals: Collection[str]) -> Iterator[tuple[Problem, bool]]:
+def mistaken_keys(host: FleetHost, removals: Collection[str]) -> Iterator[tuple[PlanProblem, bool]]:
     """Each with whether it stops a deploy, which it does if a service that it names would be removed."""
     for key, meant, names in _lookalikes(host):
         lost = sorted(name for name in removals if name in names)
         message = f"{key} looks like services, but is no key of gpufleet's"
         fix = f'Did you mean {meant!r}? If it is your own, add "own_keys": ["{key}"].'
         yield (
-            Problem("service.config", message + f", so {', '.join(lost)} would be removed" * bool(lost), fix),
+            PlanProblem("service.config", message + f", so {', '.join(lost)} would be removed" * bool(lost), fix),
             bool(lost),
         )

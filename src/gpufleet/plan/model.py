@@ -3,23 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpufleet.agent import wheels
-from gpufleet.agent.disk import digest_of
-from gpufleet.errors import Problem
+from gpufleet.agent.actions import wheels
+from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.protocol.releases import Release, ServiceEntry
+from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.cards import deciding_cards, own_cards
-from gpufleet.services.base import Placed
+from gpufleet.plan.gpus import deciding_gpus, own_gpus
+from gpufleet.services.base import PlannedService
 from gpufleet.settings import ModelRef
-from gpufleet.snapshot.hardware import Card
-from gpufleet.snapshot.host import Build, Snapshot
+from gpufleet.snapshot.hardware import Gpu
+from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
+from gpufleet.snapshot.stacks import Build
 from gpufleet.stacks import cuda
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 
 @dataclass(frozen=True)
 class StackPlan:
-    lock: Lock
+    lock: Lockfile
     build: Build
     reason: str
     passed_over: dict[str, str] = field(default_factory=dict)
@@ -57,44 +59,47 @@ class HostPlan:
     host: FleetHost
     snapshot: Snapshot | None
     address: str | None
-    services: list[Placed] = field(default_factory=list)
+    services: list[PlannedService] = field(default_factory=list)
     stack: StackPlan | None = None
-    release: dict[str, Any] | None = None
+    """The host's own."""
+    stacks: dict[str, StackPlan] = field(default_factory=dict)
+    """All that it needs, by id."""
+    release: Release | None = None
     """As the agent takes it. None unless the host is deployed to and every service could be described."""
-    older_entries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    older_entries: dict[str, ServiceEntry] = field(default_factory=dict)
     """The same settings as an earlier gpufleet wrote them, by service."""
     firewall: Firewall | None = None
     replicas: dict[ModelRef, Replicas] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[Problem] = field(default_factory=list)
+    problems: list[PlanProblem] = field(default_factory=list)
+    notes: list[PlanProblem] = field(default_factory=list)
     """What does not stop a deploy."""
 
     @property
     def on_gpus(self) -> bool:
-        """It has cards, and is meant to use them."""
+        """It has GPUs, and is meant to use them."""
         wanted = self.stack.build.accelerator == "cuda" if self.stack else self.host.settings.device != "cpu"
-        return bool(wanted and self.snapshot and self.snapshot.driver.working_cards)
+        return bool(wanted and self.snapshot and self.snapshot.driver.working_gpus)
 
     @property
     def _given(self) -> set[int]:
-        return {card.index for service in self.services for card in service.cards}
+        return {gpu.index for service in self.services for gpu in service.gpus}
 
     @property
-    def own_cards(self) -> list[Card]:
-        """All but the display cards that no service uses."""
-        return own_cards(self.host, self.snapshot, self._given) if self.snapshot else []
+    def own_gpus(self) -> list[Gpu]:
+        """All but the display GPUs that no service uses."""
+        return own_gpus(self.host, self.snapshot, self._given) if self.snapshot else []
 
     @property
-    def compute_cards(self) -> list[Card]:
+    def compute_gpus(self) -> list[Gpu]:
         """The working ones that its torch must run on, and the others that it can."""
         if not self.snapshot or not self.on_gpus:
             return []
-        needed = self._given | {card.index for card in deciding_cards(self.host, self.snapshot)}
+        needed = self._given | {gpu.index for gpu in deciding_gpus(self.host, self.snapshot)}
         code = self.snapshot.runtime.torch.code if self.snapshot.runtime.torch else None
         return [
-            card
-            for card in self.own_cards
-            if not card.error and (card.index in needed or not code or cuda.runs(code.binary, card.capability))
+            gpu
+            for gpu in self.own_gpus
+            if not gpu.error and (gpu.index in needed or not code or cuda.runs(code.binary, gpu.capability))
         ]
 
     @property
@@ -114,11 +119,11 @@ class HostPlan:
         interface = self.snapshot.interfaces.get(self.ip or "") if self.snapshot else None
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
-    def released(self, service: Placed) -> dict[str, Any] | None:
+    def released(self, service: PlannedService) -> ServiceEntry | None:
         entries = self.release["services"] if self.release else []
         return next((entry for entry in entries if entry["name"] == service.name), None)
 
-    def as_launched(self, service: Placed) -> dict[str, Any] | None:
+    def as_launched(self, service: PlannedService) -> ServiceEntry | None:
         """Its entry, with the launcher that it runs if that alone differs, as after an upgrade of gpufleet."""
         wanted, seen = self.released(service), self.snapshot.services.get(service.name) if self.snapshot else None
         entry = self.older_entries.get(service.name, wanted)
@@ -128,9 +133,10 @@ class HostPlan:
             {name: text for name, text in files.items() if not name.endswith(".py")}
             for files in (entry["files"], seen.files)
         )
-        return entry | {"digest": seen.digest, "files": seen.files} if planned == found else wanted
+        files = {name: text or "" for name, text in seen.files.items()}
+        return entry | {"digest": seen.digest or "", "files": files} if planned == found else wanted
 
-    def is_undeployed(self, service: Placed) -> bool:
+    def is_undeployed(self, service: PlannedService) -> bool:
         """It is installed with other settings than the inventory now has."""
         wanted, seen = self.as_launched(service), self.snapshot.services.get(service.name) if self.snapshot else None
         return bool(wanted and seen and seen.digest != wanted["digest"])

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gpufleet.errors import Problem
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.health import REBOOT, ask_provider, within_reach
 from gpufleet.snapshot.host import Snapshot
 
@@ -25,7 +25,7 @@ class Complaint:
 
 
 # The wording is that of nv.c, nv-pci.c and osapi.c in NVIDIA's open-gpu-kernel-modules, and of Linux's module loader.
-# An old display card is reported as unsupported whatever ails the others, so that comes after their faults.
+# An old display GPU is reported as unsupported whatever ails the others, so that comes after their faults.
 COMPLAINTS = (
     Complaint("requires use of the NVIDIA open", "Replace the proprietary modules with the open ones.", "open"),
     Complaint("fallen off the bus", "Power the host off and on. If it comes back, check the GPU's seat and cables."),
@@ -48,17 +48,17 @@ def known_complaint(snapshot: Snapshot) -> Complaint | None:
     return next((one for one in COMPLAINTS if re.search(one.pattern, said)), None)
 
 
-def _with_kernel_log(snapshot: Snapshot, check: str, message: str, fix: str) -> Problem:
+def _with_kernel_log(snapshot: Snapshot, check: str, message: str, fix: str) -> PlanProblem:
     """`fix` is for where the log names no known cause."""
     said, known = snapshot.kernel_module.complaint, known_complaint(snapshot)
     if snapshot.nvidia.nouveau and not snapshot.nvidia.module_version:
         message, fix = f"{message}; nouveau is loaded", NOUVEAU
     elif known:
-        fix = within_reach(snapshot, known.fix, ask_provider("mend its driver"))
-    return Problem(check, f"no usable GPU: {message}{f'; the kernel log says: {said}' if said else ''}", fix)
+        fix = within_reach(snapshot, known.fix, ask_provider("fix its driver"))
+    return PlanProblem(check, f"no usable GPU: {message}{f'; the kernel log says: {said}' if said else ''}", fix)
 
 
-def _not_loaded(snapshot: Snapshot) -> Problem:
+def _not_loaded(snapshot: Snapshot) -> PlanProblem:
     module = snapshot.kernel_module
     message = f"module {module.version or 'nvidia'} is installed, but is not loaded"
     if module.complaint is None:
@@ -67,7 +67,7 @@ def _not_loaded(snapshot: Snapshot) -> Problem:
     return _with_kernel_log(snapshot, "driver.module", message, f"{fix} {ENROL}" if module.secure_boot else fix)
 
 
-def _not_started(snapshot: Snapshot, needed: str) -> Problem:
+def _not_started(snapshot: Snapshot, needed: str) -> PlanProblem:
     """NVML is missing, or finds no module."""
     driver, nvidia, module = snapshot.driver, snapshot.nvidia, snapshot.kernel_module
     check, message = "driver.module", driver.error
@@ -89,29 +89,29 @@ def _not_started(snapshot: Snapshot, needed: str) -> Problem:
         fix = "Run deploys/driver.py, or install this kernel's headers and run `dkms autoinstall`."
     else:
         fix = f"{'Turn nouveau off. ' * nvidia.nouveau}Install NVIDIA driver {needed} or newer, {OR_CPU}"
-    return Problem(check, f"no usable GPU: {message}", fix)
+    return PlanProblem(check, f"no usable GPU: {message}", fix)
 
 
-def no_gpu(snapshot: Snapshot, needed: str) -> Problem:
+def no_gpu(snapshot: Snapshot, needed: str) -> PlanProblem:
     driver, loaded = snapshot.driver, snapshot.nvidia.module_version
     if driver.fault == "mismatch":
         message = f"no usable GPU: {driver.error}{f'; the loaded module is {loaded}' if loaded else ''}"
         fix = "Reboot, to load the module of the upgraded libraries. Hold the driver against unattended upgrades."
         renter = "Remove the NVIDIA driver packages that were installed in the container, and start it again."
-        return Problem("driver.libraries", message, within_reach(snapshot, fix, renter))
-    if driver.fault in ("silent", "denied") or any(card.unmeasured for card in driver.cards):
+        return PlanProblem("driver.libraries", message, within_reach(snapshot, fix, renter))
+    if driver.fault in ("silent", "denied") or any(gpu.unmeasured for gpu in driver.gpus):
         fix = f"See whether nvidia-smi answers for this user, and {READ_LOG}"
         if driver.fault == "silent":
             fix = f"Without persistence mode the driver can take half a minute to start: `nvidia-smi -pm 1`. {fix}"
-        message = f"the GPUs could not be read: {driver.error or driver.cards[0].error}"
-        return Problem("driver.module", message, fix, unmeasured=True)
+        message = f"the GPUs could not be read: {driver.error or driver.gpus[0].error}"
+        return PlanProblem("driver.module", message, fix, unmeasured=True)
     reboot = within_reach(snapshot, REBOOT, ask_provider("reboot it"))
     if driver.fault == "failed":  # a running container can lose its devices when systemd reloads outside
         fix = within_reach(snapshot, REBOOT, "Restart the container. If that does not help, tell its provider.")
         return _with_kernel_log(snapshot, "driver.module", str(driver.error), fix)
-    if driver.cards or driver.fault == "lost":
-        causes = [driver.error or "the driver lists no working card", *(card.error for card in driver.cards[:1])]
-        return Problem("gpu.health", f"no usable GPU: {': '.join(map(str, causes))}", reboot)
+    if driver.gpus or driver.fault == "lost":
+        causes = [driver.error or "the driver lists no working GPU", *(gpu.error for gpu in driver.gpus[:1])]
+        return PlanProblem("gpu.health", f"no usable GPU: {': '.join(map(str, causes))}", reboot)
     if driver.error:
         return _not_started(snapshot, needed)
     fix = f"Check that the host, or its container, is given a GPU, {OR_CPU}"

@@ -1,21 +1,22 @@
-"""Which of DeepSpeed's ops a host builds, for which cards, and with which nvcc."""
+"""Which of DeepSpeed's ops a host builds, for which GPUs, and with which nvcc."""
 
 from collections.abc import Iterator
 
 from packaging.version import Version
 
-from gpufleet.agent.cuda_home import FROM_HOST
-from gpufleet.errors import Problem
+from gpufleet.agent.actions.cuda_home import FROM_HOST
+from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.cards import deciding_cards
+from gpufleet.plan.gpus import deciding_gpus
 from gpufleet.plan.model import StackPlan
-from gpufleet.snapshot.host import Build, Snapshot
+from gpufleet.snapshot.host import Snapshot
+from gpufleet.snapshot.stacks import Build
 from gpufleet.snapshot.tooling import HostToolkit
 from gpufleet.stacks import cuda
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 
-def _host_toolkit(lock: Lock, snapshot: Snapshot) -> HostToolkit | None:
+def _host_toolkit(lock: Lockfile, snapshot: Snapshot) -> HostToolkit | None:
     """The one that the stack has already, or else the nearest to torch's CUDA."""
     wanted = Version(lock.cuda)
     usable = [toolkit for toolkit in snapshot.toolkits if Version(toolkit.version).major == wanted.major]
@@ -24,7 +25,7 @@ def _host_toolkit(lock: Lock, snapshot: Snapshot) -> HostToolkit | None:
     return min(usable, key=lambda toolkit: abs(Version(toolkit.version).minor - wanted.minor - 0.1), default=None)
 
 
-def _get_toolkit(lock: Lock) -> str:
+def _get_toolkit(lock: Lockfile) -> str:
     major = Version(lock.cuda).major
     return (
         f"Install a CUDA {major} toolkit on the host, in a folder that only root can write (name it with cuda_home if "
@@ -32,22 +33,22 @@ def _get_toolkit(lock: Lock) -> str:
     )
 
 
-def _lacking(host: FleetHost, lock: Lock, build: Build, omitted: tuple[str, ...]) -> Iterator[Problem]:
+def _lacking(host: FleetHost, lock: Lockfile, build: Build, omitted: tuple[str, ...]) -> Iterator[PlanProblem]:
     for spec in host.services.values():
         if spec.extra and spec.extra not in lock.extras:
             fix = "Derive the stack from a built-in one, and run `invoke lock`."
-            yield Problem("stack.packages", f"{lock.name} lacks the packages that {spec.name} needs", fix)
+            yield PlanProblem("stack.packages", f"{lock.name} lacks the packages that {spec.name} needs", fix)
         elif spec.ops and omitted:
             message = f"{spec.name} needs {', '.join(spec.ops)}, and {lock.name} has no nvcc to build them"
-            yield Problem("toolkit.files", message, _get_toolkit(lock))
+            yield PlanProblem("toolkit.files", message, _get_toolkit(lock))
     if absent := [op for op in host.settings.deepspeed_ops or [] if op not in lock.deepspeed_ops[build.accelerator]]:
         message = f"{', '.join(absent)} cannot be built for device {build.accelerator}"
-        yield Problem("extensions.abi", message, "Take it out of deepspeed_ops.")
+        yield PlanProblem("extensions.abi", message, "Take it out of deepspeed_ops.")
 
 
 def plan_ops(
-    host: FleetHost, lock: Lock, snapshot: Snapshot, on_gpu: bool
-) -> tuple[Build, tuple[str, ...], list[Problem]]:
+    host: FleetHost, lock: Lockfile, snapshot: Snapshot, on_gpu: bool
+) -> tuple[Build, tuple[str, ...], list[PlanProblem]]:
     """The build, the ops that it goes without, and why the host cannot do with that."""
     chosen = host.settings.deepspeed_ops
     needed = [op for spec in host.services.values() for op in spec.ops if on_gpu]
@@ -57,14 +58,14 @@ def plan_ops(
     omitted = tuple(ops) if borrows and toolkit is None else ()
     ops = [] if omitted else ops
     nvcc = toolkit.version if toolkit else lock.cuda
-    deciding = deciding_cards(host, snapshot)
-    cards = [
-        one for one in snapshot.driver.working_cards if one in deciding or cuda.runs(lock.architectures, one.capability)
+    deciding = deciding_gpus(host, snapshot)
+    gpus = [
+        one for one in snapshot.driver.working_gpus if one in deciding or cuda.runs(lock.architectures, one.capability)
     ]
-    targets = {cuda.target(card.capability, nvcc) for card in cards if on_gpu and ops}
+    targets = {cuda.target(gpu.capability, nvcc) for gpu in gpus if on_gpu and ops}
     architectures = [cuda.dotted(one) for one in sorted(filter(None, targets))]
-    # A card that does not answer has not gone.
-    blind = snapshot.driver.error or any(card.error for card in snapshot.driver.cards)
+    # A GPU that does not answer has not gone.
+    blind = snapshot.driver.error or any(gpu.error for gpu in snapshot.driver.gpus)
     if on_gpu and ops and blind and snapshot.stack and set(architectures) <= set(snapshot.stack.build.architectures):
         architectures = snapshot.stack.build.architectures
     build = Build(
@@ -78,9 +79,9 @@ def plan_ops(
     return build, omitted, list(_lacking(host, lock, build, omitted))
 
 
-def without_nvcc(stack: StackPlan) -> Problem | None:
+def without_nvcc(stack: StackPlan) -> PlanProblem | None:
     if stack.lock.toolkit != FROM_HOST or stack.build.accelerator != "cuda" or stack.build.toolkit:
         return None
     lost = ", ".join(stack.omitted_ops) or "new extensions"
     message = f"the host has no CUDA {Version(stack.lock.cuda).major} toolkit, so {stack.lock.name} goes without {lost}"
-    return Problem("toolkit.files", message, _get_toolkit(stack.lock))
+    return PlanProblem("toolkit.files", message, _get_toolkit(stack.lock))

@@ -28,7 +28,7 @@ def allot_ports(specs: list[Service], snapshot: Snapshot | None) -> dict[str, di
     busy = {listener.port for listener in snapshot.listeners if not snapshot.is_ours(listener)} if snapshot else set()
     for spec in specs:
         for key, wanted in spec.wanted_ports().items():
-            # Clients expect a first instance at upstream's port. If a stranger has it, that is a fault to report.
+            # Clients expect a first instance at upstream's port. If another program has it, that is a fault to report.
             if key == "port":
                 give(spec, key, wanted)
             for port in chain(range(wanted, 65536), range(1024, 65536)):

@@ -24,7 +24,7 @@ def write_acceptance(
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "stack": plan.snapshot.stack.name if plan.snapshot and plan.snapshot.stack else None,
         "driver": driver and driver.version,
-        "gpus": [card.model_dump(include={"index", "name", "uuid", "total_mib"}) for card in driver.cards]
+        "gpus": [gpu.model_dump(include={"index", "name", "uuid", "total_mib"}) for gpu in driver.gpus]
         if driver
         else [],
         "ignored": plan.host.settings.ignore_checks,

@@ -14,7 +14,7 @@ from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.report.entries import FAULTS, ORDER, merged, tally
 from gpufleet.report.machines import by_host_and_check, described
-from gpufleet.services.base import Placed
+from gpufleet.services.base import PlannedService
 from gpufleet.text import printable
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding, Status
@@ -27,48 +27,48 @@ SUBJECTS = ("host", "driver", "gpu", "stack", "toolkit", "extensions", "model", 
 @dataclass(frozen=True)
 class Link:
     caller: str
-    callee: Placed
+    upstream: PlannedService
     status: Status
     reason: str
 
 
 def _links(validation: Validation, hosts: set[str]) -> Iterator[Link]:
     """Each call between services, as the host that makes it found it."""
-    for callee in (service for host in validation.plan.values() for service in host.services):
-        for caller in (caller for caller in callee.callers if {caller.host, callee.host} & hosts):
-            result = validation.results.get(callee.spec.call_from(caller, callee))
+    for upstream in (service for host in validation.plan.values() for service in host.services):
+        for caller in (caller for caller in upstream.clients if {caller.host, upstream.host} & hosts):
+            result = validation.results.get(upstream.spec.call_from(caller, upstream))
             if result:
-                yield Link(caller.label, callee, "fail" if result["error"] else "pass", result["error"] or "")
-            elif caller.maintenance or callee.maintenance:
-                yield Link(caller.label, callee, "skip", "in maintenance")
-            elif silent := [one.host for one in (callee, caller) if one.host in validation.unreachable]:
-                yield Link(caller.label, callee, "unknown", f"{silent[0]} does not answer")
-            elif callee.examined and not callee.listener:
-                yield Link(caller.label, callee, "fail", f"{callee.name} does not listen")
+                yield Link(caller.label, upstream, "fail" if result["error"] else "pass", result["error"] or "")
+            elif caller.maintenance or upstream.maintenance:
+                yield Link(caller.label, upstream, "skip", "in maintenance")
+            elif silent := [one.host for one in (upstream, caller) if one.host in validation.unreachable]:
+                yield Link(caller.label, upstream, "unknown", f"{silent[0]} does not answer")
+            elif upstream.examined and not upstream.listener:
+                yield Link(caller.label, upstream, "fail", f"{upstream.name} does not listen")
             else:
-                yield Link(caller.label, callee, "unknown", "it was not tried")
+                yield Link(caller.label, upstream, "unknown", "it was not tried")
 
 
-def _cards(host: HostPlan) -> Iterator[dict[str, Any]]:
+def _gpus(host: HostPlan) -> Iterator[dict[str, Any]]:
     if host.snapshot:
         occupancy = Occupancy(host)
-        for card in host.snapshot.driver.cards:
-            ours = dict.fromkeys(filter(None, map(occupancy.owner, card.processes or [])))
-            planned = [f"{one.name} (planned)" for one in host.services if card in one.cards and one.name not in ours]
-            others = min(card.used_mib, occupancy.others_mib(card))
+        for gpu in host.snapshot.driver.gpus:
+            ours = dict.fromkeys(filter(None, map(occupancy.owner, gpu.processes or [])))
+            planned = [f"{one.name} (planned)" for one in host.services if gpu in one.gpus and one.name not in ours]
+            others = min(gpu.used_mib, occupancy.others_mib(gpu))
             yield {
-                "card": card,
-                "faults": occupancy.faults(card),
-                "holders": [*ours, *planned, *map(str, occupancy.strangers(card))],
-                "ours": round(100 * (card.used_mib - others) / (card.total_mib or 1)),
-                "others": round(100 * others / (card.total_mib or 1)),
+                "gpu": gpu,
+                "faults": occupancy.faults(gpu),
+                "holders": [*ours, *planned, *map(str, occupancy.unknown_processes(gpu))],
+                "ours": round(100 * (gpu.used_mib - others) / (gpu.total_mib or 1)),
+                "others": round(100 * others / (gpu.total_mib or 1)),
             }
 
 
 def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
     snapshot = plan.snapshot
     facts = [
-        *dict.fromkeys(card.name for card in (snapshot.driver.working_cards if snapshot else [])),
+        *dict.fromkeys(gpu.name for gpu in (snapshot.driver.working_gpus if snapshot else [])),
         *([f"driver {snapshot.driver.version}"] if snapshot and not snapshot.driver.error else []),
         *([snapshot.stack.name] if snapshot and snapshot.stack else []),
     ]
@@ -80,7 +80,7 @@ def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
         "cells": cells,
         "status": status,
         "facts": facts,
-        "cards": list(_cards(plan)),
+        "gpus": list(_gpus(plan)),
     }
 
 

@@ -6,22 +6,22 @@ from typing import Any
 
 from rich.text import Text
 
-from gpufleet.agent.common import Failure, mask_credentials
-from gpufleet.errors import Problem
+from gpufleet.agent.core.common import HostError, mask_credentials
+from gpufleet.errors import PlanProblem
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.model import Plan
 from gpufleet.report.terminal import hanging
-from gpufleet.services.base import Placed, Process
+from gpufleet.services.base import PlannedService, Process
 
 MAINTENANCE = "in maintenance; a deploy drains and stops what it still runs"
 
 
-def _service(service: Placed) -> dict[str, Any]:
+def _service(service: PlannedService) -> dict[str, Any]:
     process = service.process or Process([], {}, {})
     return {
         "name": service.name,
         "kind": service.spec.kind,
-        "gpus": [card.index for card in service.cards],
+        "gpus": [gpu.index for gpu in service.gpus],
         "command": process.command,
         "env": {name: mask_credentials(value) if "://" in value else value for name, value in process.env.items()},
         "files": process.files,
@@ -30,12 +30,12 @@ def _service(service: Placed) -> dict[str, Any]:
     }
 
 
-def _notes(problems: list[Problem]) -> list[dict[str, str]]:
+def _notes(problems: list[PlanProblem]) -> list[dict[str, str]]:
     return [{"check": problem.check, "message": problem.message, "fix": problem.fix} for problem in problems]
 
 
 def host_document(
-    plans: Plan, name: str, chosen: Collection[str], failure: Failure | None, workspace: Path
+    plans: Plan, name: str, chosen: Collection[str], failure: HostError | None, workspace: Path
 ) -> dict[str, Any]:
     plan = plans[name]
     changes = Changes.of(plan, workspace)
@@ -43,11 +43,13 @@ def host_document(
     stack: str | None
     if changes:
         stack, reason = changes.stack.lock.name, changes.stack.reason
-        problems = [*changes.refusals(), *changes.stranded(plans, chosen)]
+        problems = [*changes.refusals(), *changes.missing_dependencies(plans, chosen)]
     else:
         stack = settings.stack if settings.managed and settings.stack != "auto" else None
         reason = "it does not answer" if plan.host.deployed else MAINTENANCE if settings.managed else "unmanaged"
-        problems = [Problem("host.reachable", failure.message, failure.fix)] if failure and plan.host.deployed else []
+        problems = (
+            [PlanProblem("host.reachable", failure.message, failure.fix)] if failure and plan.host.deployed else []
+        )
     return {
         "stack": stack,
         "device": changes.stack.build.accelerator if changes else None,
@@ -68,8 +70,8 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
         for other, why in host["passed_over"].items():
             yield Text(f"  not {other}: {hanging(why, 4)}", style="dim")
         for service in host["services"] if host["device"] else []:
-            cards = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
-            yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{cards}")
+            gpus = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
+            yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{gpus}")
         yield from (Text(f"  will {hanging(step, 4)}", style="cyan") for step in host["changes"])
         for label, style, notes in (
             ("REFUSED", "bold red", host["problems"]),

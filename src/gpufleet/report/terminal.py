@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from gpufleet.agent.disk import write_text
+from gpufleet.agent.core.disk import write_text
 from gpufleet.errors import UsageError
 from gpufleet.text import printable
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from gpufleet.agent.disk import digest_of, sha256_file
+from gpufleet.agent.core.disk import digest_of, sha256_file
 from gpufleet.yaml_limits import load_yaml
 
 

@@ -10,28 +10,18 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import model_validator
 
-from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
-from gpufleet.errors import Problem
+from gpufleet.agent.core.layout import SERVICE_VARIABLE, Layout
+from gpufleet.agent.protocol.releases import TrialCall
+from gpufleet.errors import PlanProblem
 from gpufleet.services.archives import Archive
 from gpufleet.services.memory import Need
 from gpufleet.services.obstacles import Obstacle
-from gpufleet.settings import (
-    Count,
-    Gpus,
-    Invalid,
-    ModelRef,
-    Name,
-    Port,
-    Seconds,
-    Secret,
-    Settings,
-    Text,
-    Variable,
-)
-from gpufleet.snapshot.hardware import Card
-from gpufleet.snapshot.host import Listener, MemoryLimit
+from gpufleet.settings import Count, Gpus, Invalid, ModelRef, Name, Port, Seconds, Secret, Settings, Text, Variable
+from gpufleet.snapshot.hardware import Gpu
+from gpufleet.snapshot.host import Listener
 from gpufleet.snapshot.models import ModelSize
-from gpufleet.stacks.lock import Lock
+from gpufleet.snapshot.releases import MemoryLimit
+from gpufleet.stacks.lock import Lockfile
 
 LOOPBACK = "127.0.0.1"
 RESERVED_VARIABLES = {
@@ -43,22 +33,22 @@ RESERVED_VARIABLES = {
 
 
 @dataclass(eq=False)
-class Declared:
+class DeclaredService:
     """A service as the inventory has it."""
 
     host: str
     place: str
     spec: Service
     managed: bool
-    callees: list[Declared] = field(default_factory=list, repr=False)
-    callers: list[Declared] = field(default_factory=list, repr=False)
+    upstreams: list[DeclaredService] = field(default_factory=list, repr=False)
+    clients: list[DeclaredService] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
         return self.spec.name
 
 
-Directory = dict[type["Service"], list[Declared]]
+ServicesByKind = dict[type["Service"], list[DeclaredService]]
 
 
 @dataclass(frozen=True)
@@ -71,13 +61,21 @@ class Trial:
     timeout: int
     checks: tuple[str, ...] = ()
     """Those that read it. A validation does not make it if the service's host ignores them all."""
-    also_for: tuple[Placed, ...] = ()
+    also_for: tuple[PlannedService, ...] = ()
     """Other services whose checks read it, and whose hosts must ignore them too."""
     with_hosts: tuple[str, ...] = ()
     """All that take part in a trial that several hosts make together."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> TrialCall:
         return {"action": self.action, "arguments": self.arguments, "timeout": self.timeout}
+
+
+@dataclass(frozen=True)
+class Reload:
+    """Files that a running service reads again when `command` runs, as its user and with $MAINPID set."""
+
+    files: dict[str, str]
+    command: tuple[str, ...] = ("/bin/sh", "-c", 'kill -HUP "$MAINPID"')
 
 
 @dataclass(frozen=True)
@@ -89,6 +87,7 @@ class Process:
     files: dict[str, str]
     by_index: bool = False
     """It takes no UUIDs, so its GPUs' indexes are looked up at each start. launchers/await_gpus.py says how."""
+    reload: Reload | None = None
 
 
 @dataclass(frozen=True)
@@ -107,8 +106,8 @@ class Pin:
 
 
 @dataclass(eq=False)
-class Placed:
-    """A service with its ports, addresses and cards. Of a host that did not answer, less is known."""
+class PlannedService:
+    """A service with its ports, addresses and GPUs. Of a host that did not answer, less is known."""
 
     host: str
     spec: Service
@@ -127,14 +126,14 @@ class Placed:
     foreign_ports: dict[str, str] = field(default_factory=dict)
     """Those of its other ports that another user's program holds, by key, with the holder."""
     stack: Path = Path()
-    lock: Lock | None = None
-    cards: list[Card] = field(default_factory=list)
+    lock: Lockfile | None = None
+    gpus: list[Gpu] = field(default_factory=list)
     sizes: dict[ModelRef, ModelSize] = field(default_factory=dict)
     pins: dict[ModelRef, Pin] = field(default_factory=dict)
     memory_limit: MemoryLimit | None = None
     process: Process | None = None
-    callees: list[Placed] = field(default_factory=list, repr=False)
-    callers: list[Placed] = field(default_factory=list, repr=False)
+    upstreams: list[PlannedService] = field(default_factory=list, repr=False)
+    clients: list[PlannedService] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
@@ -165,9 +164,9 @@ class Placed:
         return self.layout.secret(self.name, name)
 
 
-Peer = TypeVar("Peer", Declared, Placed)
+Peer = TypeVar("Peer", DeclaredService, PlannedService)
 # The result of a service's trial, by label, if it was made.
-Tried = Callable[[Placed, str], dict[str, Any] | None]
+Tried = Callable[[PlannedService, str], dict[str, Any] | None]
 
 
 class Service(Settings):
@@ -191,6 +190,7 @@ class Service(Settings):
     """The ops of DeepSpeed that it loads on a GPU."""
 
     name: Name
+    stack: Text | None = None
     port: Port | None = None
     env: dict[Variable, Text] = {}
     args: list[Text] = []
@@ -207,14 +207,14 @@ class Service(Settings):
                     raise Invalid(f"gpufleet decides {flag}", f"Use {key}." if key else "Remove it.", key="args")
         return self
 
-    def verify(self, declared: Declared) -> None:
+    def verify(self, declared: DeclaredService) -> None:
         """Raise Invalid for settings that do not suit the host."""
 
-    def callees(self, declared: Declared, directory: Directory) -> list[Declared]:
+    def upstreams(self, declared: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
         """The services that it calls."""
         return []
 
-    def waits_for(self, callees: list[Peer]) -> list[Peer]:
+    def depends_on(self, upstreams: list[Peer]) -> list[Peer]:
         """Those of its callees that it cannot serve without."""
         return []
 
@@ -222,9 +222,9 @@ class Service(Settings):
     def has_proxy(self) -> bool:
         return any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in self.env)
 
-    def addressed(self, callees: list[Peer]) -> list[Peer]:
+    def addressed(self, upstreams: list[Peer]) -> list[Peer]:
         """Those of its callees whose addresses are in its settings. Beside a proxy, no_proxy names them all."""
-        return callees if self.has_proxy else self.waits_for(callees)
+        return upstreams if self.has_proxy else self.depends_on(upstreams)
 
     def fixed_ports(self) -> dict[str, int]:
         """The ports that it must have, by key."""
@@ -248,25 +248,25 @@ class Service(Settings):
     def gpu_request(self) -> GpuRequest:
         return GpuRequest()
 
-    def unsuited(self, card: Card) -> str | None:
-        """Why it cannot run on a card that the stack has code for."""
+    def gpu_incompatibility(self, gpu: Gpu) -> str | None:
+        """Why it cannot run on a GPU that the stack is compiled for."""
         return None
 
-    def objections(self, placed: Placed) -> Iterator[Problem]:
-        """Why it cannot run with the cards and the models that it was given. Each names a registered check."""
-        for card in placed.cards:
-            if reason := self.unsuited(card):
-                yield Problem("gpu.arch", f"{self.name} cannot run on {card.label}: {reason}", "Give it other cards.")
+    def placement_errors(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        """Why it cannot run with the GPUs and the models that it was given. Each names a registered check."""
+        for gpu in planned.gpus:
+            if reason := self.gpu_incompatibility(gpu):
+                yield PlanProblem("gpu.arch", f"{self.name} cannot run on {gpu.label}: {reason}", "Give it other GPUs.")
                 return
 
-    def obstacles(self, placed: Placed, cards: list[Card], lock: Lock) -> Iterator[Obstacle]:
-        """Why that stack would not load its model on those cards, or on the CPU if there are none."""
+    def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
+        """Why that stack would not load its model on those GPUs, or on the CPU if there are none."""
         return iter(())
 
-    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
-        return Need.of_unknown_size(len(cards), "gpufleet has no estimate for its kind")
+    def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
+        return Need.of_unknown_size(len(gpus), "gpufleet has no estimate for its kind")
 
-    def memory_settings(self, placed: Placed) -> object:
+    def memory_settings(self, planned: PlannedService) -> object:
         """All that `memory_need` rests on in the inventory, as JSON."""
         return None
 
@@ -279,58 +279,66 @@ class Service(Settings):
     def secrets(self) -> dict[str, Secret]:
         return {}
 
-    def exposure(self, listener: Listener, status: int) -> str | None:
+    def auth_warning(self, listener: Listener, status: int) -> str | None:
         """A warning, if it is open to the network with no authentication. `status` is what a call with no key got."""
         return None
 
-    def describe(self, placed: Placed) -> Process:
+    def process(self, planned: PlannedService) -> Process:
         raise NotImplementedError
 
-    def preflight_trials(self, placed: Placed) -> list[Trial]:
+    def preflight_trials(self, planned: PlannedService) -> list[Trial]:
         """What only the installed stack can tell of its settings. Tried before any service is stopped."""
         return []
 
-    def ready_trials(self, placed: Placed) -> list[Trial]:
-        """What must succeed on its own host before a deploy ends."""
+    def readiness_probes(self, planned: PlannedService) -> list[Trial]:
+        """What must succeed before its switch counts. Each runs on the host that it names."""
         raise NotImplementedError
 
-    def unjudged(self, placed: Placed) -> Iterator[Problem]:
+    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
         """Where a deploy takes it for good without a right answer."""
         return iter(())
 
-    def drain_trial(self, placed: Placed) -> Trial | None:
+    def drain_action(self, planned: PlannedService) -> Trial | None:
         """How it is made to finish its requests, and to get no more, before a deploy stops it."""
         return None
 
-    def pools(self, placed: Placed) -> list[str]:
+    def deregister_actions(self, planned: PlannedService) -> list[Trial]:
+        """How it is taken out of traffic before its drain, as at a gateway. Each runs on the host that it names."""
+        return []
+
+    def register_actions(self, planned: PlannedService) -> list[Trial]:
+        """How it is put back. They are made after every change, also a failed one, so they must be idempotent."""
+        return []
+
+    def pools(self, planned: PlannedService) -> list[str]:
         """Services of one pool share their requests, so a deploy keeps one of them up."""
         return []
 
-    def open_ports(self, placed: Placed) -> list[int]:
+    def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
         """Its ports that have no authentication."""
         return []
 
-    def trials(self, placed: Placed) -> dict[str, Trial]:
+    def trials(self, planned: PlannedService) -> dict[str, Trial]:
         """What its checks rest on, by label. These only look, so every validation makes them."""
         raise NotImplementedError
 
-    def model_trials(self, placed: Placed, asked: Collection[str]) -> dict[str, Trial]:
+    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
         """The trials that put a model to work. `asked` has the checks that are selected and not ignored."""
         return {}
 
-    def later_trials(self, placed: Placed, asked: Collection[str], tried: Tried) -> dict[str, Trial]:
+    def later_trials(self, planned: PlannedService, asked: Collection[str], tried: Tried) -> dict[str, Trial]:
         """The model trials that are harmless only where others have gone well."""
         return {}
 
-    def call_from(self, caller: Placed, placed: Placed) -> tuple[Placed, str]:
+    def call_from(self, client: PlannedService, planned: PlannedService) -> tuple[PlannedService, str]:
         """Whose trial, under which label, tells whether that caller reaches it."""
-        return placed, f"from {caller.host}"
+        return planned, f"from {client.host}"
 
-    def key_trial(self, placed: Placed, kind: str) -> Trial | None:
+    def key_trial(self, planned: PlannedService, kind: str) -> Trial | None:
         """How to read a key that the service makes for itself."""
         return None
 
-    def example(self, placed: Placed, key_command: str) -> tuple[str, list[str]] | None:
+    def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         """What a client can ask of it, and curl's arguments for that, quoted for a shell."""
         return None
 
@@ -353,14 +361,16 @@ class GpuService(Service):
         return GpuRequest(self.gpus, len(self.gpus) if self.gpus else self.gpu_count or 1, self.share_gpus, given_as)
 
 
-def waiver(service: str, check: str) -> Problem:
+def waiver(service: str, check: str) -> PlanProblem:
     message = f"a deploy does not judge the answers of {service}, since ignore_checks has {check}"
-    return Problem(check, message, "Take it out of ignore_checks, so that a release with wrong answers is rolled back.")
+    return PlanProblem(
+        check, message, "Take it out of ignore_checks, so that a release with wrong answers is rolled back."
+    )
 
 
-def gpu_variables(cards: list[Card], by_index: bool = False) -> dict[str, str]:
-    names = [str(card.index) if by_index else card.uuid for card in cards]
-    # CUDA numbers cards fastest first unless told otherwise; nvidia-smi numbers them by bus.
+def gpu_variables(gpus: list[Gpu], by_index: bool = False) -> dict[str, str]:
+    names = [str(gpu.index) if by_index else gpu.uuid for gpu in gpus]
+    # CUDA numbers GPUs fastest first unless told otherwise; nvidia-smi numbers them by bus.
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 

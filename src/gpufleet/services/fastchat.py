@@ -9,20 +9,20 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from gpufleet.agent import model_task
-from gpufleet.agent.model_task import EMBED, GENERATE
+from gpufleet.agent.probe import model_task
+from gpufleet.agent.probe.model_task import EMBED, GENERATE
 from gpufleet.agent.trials.fastchat import REJOIN_SECONDS
 from gpufleet.agent.trials.fastchat_gates import CHECKS
 from gpufleet.agent.trials.web import CALL_SECONDS
-from gpufleet.errors import Problem, suggest
+from gpufleet.errors import PlanProblem, suggest
 from gpufleet.services import fastchat_loading, quantization
 from gpufleet.services.base import (
-    Declared,
-    Directory,
+    DeclaredService,
     Peer,
-    Placed,
+    PlannedService,
     Process,
     Service,
+    ServicesByKind,
     Trial,
     gpu_variables,
     launcher,
@@ -31,15 +31,9 @@ from gpufleet.services.base import (
 from gpufleet.services.language import LanguageService
 from gpufleet.services.memory import Need, language_model
 from gpufleet.services.obstacles import CAUSAL, SEQ2SEQ, SEQ2SEQ_WORDS, Obstacle, of_architecture
-from gpufleet.settings import (
-    Invalid,
-    Name,
-    Seconds,
-    Text,
-    matching,
-)
-from gpufleet.snapshot.hardware import Card
-from gpufleet.stacks.lock import Lock
+from gpufleet.settings import Invalid, Name, Seconds, Text, matching
+from gpufleet.snapshot.hardware import Gpu
+from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER = "start_fastchat.py"
 WORKER_MODULES = ("worker_embedding.py", "worker_slots.py", "worker_weights.py")
@@ -48,29 +42,29 @@ HEARTBEAT_SECONDS = 10
 COMMON_FLAGS = {"--host": "listen, or the host's address", "--port": "port", "--ssl": "a TLS proxy in front"}
 
 
-def part_process(placed: Placed, part: str, arguments: list[str], env: dict[str, str]) -> Process:
-    program = [f"{placed.stack}/bin/python", f"{placed.files}/{LAUNCHER}", part]
+def part_process(planned: PlannedService, part: str, arguments: list[str], env: dict[str, str]) -> Process:
+    program = [f"{planned.stack}/bin/python", f"{planned.files}/{LAUNCHER}", part]
     return Process(
-        [*program, "--host", placed.bind, "--port", str(placed.port), *arguments],
+        [*program, "--host", planned.bind, "--port", str(planned.port), *arguments],
         # With LOGDIR empty it logs to the service manager alone, not to a new file at each start.
-        {"LOGDIR": "", "TMPDIR": str(placed.work), **gpu_variables(placed.cards), **env},
+        {"LOGDIR": "", "TMPDIR": str(planned.work), **gpu_variables(planned.gpus), **env},
         {LAUNCHER: launcher(LAUNCHER)},
     )
 
 
-def controller_call(caller: Placed, controller: Placed, action: str = "controller") -> Trial:
-    return Trial(caller.host, f"fastchat.{action}", {"url": controller.url}, CALL_SECONDS, ("fastchat.controller",))
+def controller_call(client: PlannedService, controller: PlannedService, action: str = "controller") -> Trial:
+    return Trial(client.host, f"fastchat.{action}", {"url": controller.url}, CALL_SECONDS, ("fastchat.controller",))
 
 
-def controller_of(placed: Placed) -> Placed:
-    return placed if isinstance(placed.spec, Controller) else placed.callees[0]
+def controller_of(planned: PlannedService) -> PlannedService:
+    return planned if isinstance(planned.spec, Controller) else planned.upstreams[0]
 
 
-def workers_of(placed: Placed) -> list[Placed]:
-    return [callee for callee in placed.callees if isinstance(callee.spec, Worker)]
+def workers_of(planned: PlannedService) -> list[PlannedService]:
+    return [upstream for upstream in planned.upstreams if isinstance(upstream.spec, Worker)]
 
 
-def listening(workers: list[Placed]) -> list[str]:
+def listening(workers: list[PlannedService]) -> list[str]:
     return [worker.url for worker in workers if worker.listener]
 
 
@@ -81,29 +75,34 @@ class Controller(Service):
 
     name: Name = "fastchat-controller"
 
-    def callees(self, declared: Declared, directory: Directory) -> list[Declared]:
+    def upstreams(self, declared: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
         return workers_under(declared, directory)
 
-    def describe(self, placed: Placed) -> Process:
-        return part_process(placed, "controller", [], {})
+    def process(self, planned: PlannedService) -> Process:
+        return part_process(planned, "controller", [], {})
 
-    def ready_trials(self, placed: Placed) -> list[Trial]:
-        return [controller_call(placed, placed)]
+    def readiness_probes(self, planned: PlannedService) -> list[Trial]:
+        return [controller_call(planned, planned)]
 
-    def open_ports(self, placed: Placed) -> list[int]:
-        return [placed.port]
+    def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
+        return [planned.port]
 
-    def call_from(self, caller: Placed, placed: Placed) -> tuple[Placed, str]:
-        return caller, "controller"
+    def call_from(self, client: PlannedService, planned: PlannedService) -> tuple[PlannedService, str]:
+        return client, "controller"
 
-    def trials(self, placed: Placed) -> dict[str, Trial]:
-        if not placed.listener:
+    def trials(self, planned: PlannedService) -> dict[str, Trial]:
+        if not planned.listener:
             return {}
-        arguments = {"url": placed.url, "expected": listening(workers_of(placed))}
+        arguments = {"url": planned.url, "expected": listening(workers_of(planned))}
         registry = Trial(
-            placed.host, "fastchat.registry", arguments, REJOIN_SECONDS, ("fastchat.registry",), (*workers_of(placed),)
+            planned.host,
+            "fastchat.registry",
+            arguments,
+            REJOIN_SECONDS,
+            ("fastchat.registry",),
+            (*workers_of(planned),),
         )
-        return {"controller": controller_call(placed, placed), "registry": registry}
+        return {"controller": controller_call(planned, planned), "registry": registry}
 
 
 class Member(Service):
@@ -111,7 +110,7 @@ class Member(Service):
 
     controller: str | None = None
 
-    def find_controller(self, declared: Declared, directory: Directory) -> Declared:
+    def find_controller(self, declared: DeclaredService, directory: ServicesByKind) -> DeclaredService:
         controllers = {controller.host: controller for controller in directory[Controller]}
         if not controllers:
             raise Invalid("there is no controller in the inventory", 'Give one host "fastchat_controller": {}.')
@@ -123,16 +122,16 @@ class Member(Service):
             return chosen
         raise Invalid("there are several controllers", f'Set "controller" to one of: {", ".join(controllers)}.')
 
-    def waits_for(self, callees: list[Peer]) -> list[Peer]:
-        return callees[:1]
+    def depends_on(self, upstreams: list[Peer]) -> list[Peer]:
+        return upstreams[:1]
 
-    def trials(self, placed: Placed) -> dict[str, Trial]:
-        controller = controller_of(placed)
-        return {"controller": controller_call(placed, controller)} if controller.listener else {}
+    def trials(self, planned: PlannedService) -> dict[str, Trial]:
+        controller = controller_of(planned)
+        return {"controller": controller_call(planned, controller)} if controller.listener else {}
 
 
-def workers_under(controller: Declared, directory: Directory) -> list[Declared]:
-    def belongs(worker: Declared) -> bool:
+def workers_under(controller: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
+    def belongs(worker: DeclaredService) -> bool:
         try:
             return isinstance(worker.spec, Worker) and worker.spec.find_controller(worker, directory) is controller
         except Invalid:  # reported at the worker
@@ -182,54 +181,54 @@ class Worker(Member, LanguageService):
     conv_template: Name | None = None
     drain_timeout: Seconds = 120
 
-    def _auto_class(self, placed: Placed, cards: list[Card]) -> str:
+    def _auto_class(self, planned: PlannedService, gpus: list[Gpu]) -> str:
         """FastChat chooses it by words in the model's name."""
         name = self.model.lower()
-        compresses_t5 = self._compresses(cards) and self.size(placed).family in ("t5", "mt5", "umt5", "longt5")
-        if self.task_of(placed) == EMBED or any(word in name for word in ("chatglm", "codegeex")):
+        compresses_t5 = self._compresses(gpus) and self.size(planned).family in ("t5", "mt5", "umt5", "longt5")
+        if self.task_of(planned) == EMBED or any(word in name for word in ("chatglm", "codegeex")):
             return "AutoModel"
         return SEQ2SEQ if compresses_t5 or any(word in name for word in SEQ2SEQ_WORDS) else CAUSAL
 
-    def _compresses(self, cards: list[Card]) -> bool:
-        """FastChat ignores --load-8bit on several cards."""
-        return bool(_load_options(*self.args).load_8bit) and len(cards) <= 1
+    def _compresses(self, gpus: list[Gpu]) -> bool:
+        """FastChat ignores --load-8bit on several GPUs."""
+        return bool(_load_options(*self.args).load_8bit) and len(gpus) <= 1
 
-    def obstacles(self, placed: Placed, cards: list[Card], lock: Lock) -> Iterator[Obstacle]:
-        given, size = _load_options(*self.args), self.size(placed)
+    def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
+        given, size = _load_options(*self.args), self.size(planned)
         if _has_own_loader(given):
             yield from fastchat_loading.of_loader(given, lock)
             return
-        auto_class = self._auto_class(placed, cards)
+        auto_class = self._auto_class(planned, gpus)
         yield from of_architecture(size, lock, auto_class, runs_own_code=True)
-        yield from quantization.obstacles(size, lock, cards)
-        yield from fastchat_loading.of_weights(size, lock, cards, given.dtype, self._compresses(cards))
+        yield from quantization.obstacles(size, lock, gpus)
+        yield from fastchat_loading.of_weights(size, lock, gpus, given.dtype, self._compresses(gpus))
         if auto_class == CAUSAL:
             yield from fastchat_loading.of_generating(size, lock)
 
-    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
-        given, size = _load_options(*self.args), self.size(placed)
+    def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
+        given, size = _load_options(*self.args), self.size(planned)
         if _has_own_loader(given):
-            return Need.of_unknown_size(len(cards), "its args choose a loader of their own")
+            return Need.of_unknown_size(len(gpus), "its args choose a loader of their own")
         # FastChat loads float16 whatever the files hold.
         width = 4 if given.dtype == "float32" else 2
-        storage = fastchat_loading.storage(size, placed.lock, cards, 1 if self._compresses(cards) else width, width)
-        smaller = ', "args": ["--load-8bit"] on one card,' if size.quantization is None else ","
-        advice = f"Give it more or emptier cards{smaller} or fewer cache_tokens."
+        storage = fastchat_loading.storage(size, planned.lock, gpus, 1 if self._compresses(gpus) else width, width)
+        smaller = ', "args": ["--load-8bit"] on one GPU,' if size.quantization is None else ","
+        advice = f"Give it more or emptier GPUs{smaller} or fewer cache_tokens."
         if storage.unpacks:
-            advice += f" {quantization.why_unpacked(size, placed.lock, cards)}"
-        return language_model(size, storage, len(cards), split=len(cards), tokens=self.cache_tokens, advice=advice)
+            advice += f" {quantization.why_unpacked(size, planned.lock, gpus)}"
+        return language_model(size, storage, len(gpus), split=len(gpus), tokens=self.cache_tokens, advice=advice)
 
-    def memory_settings(self, placed: Placed) -> object:
+    def memory_settings(self, planned: PlannedService) -> object:
         return [self.model, self.revision, self.cache_tokens, vars(_load_options(*self.args))]
 
-    def _memory_flag(self, placed: Placed) -> list[str]:
-        """Without it, FastChat fills the first card to 85% and leaves it no room for its share of the KV cache."""
-        limit = placed.memory_limit.mib if placed.memory_limit else None
+    def _memory_flag(self, planned: PlannedService) -> list[str]:
+        """Without it, FastChat fills the first GPU to 85% and leaves it no room for its share of the KV cache."""
+        limit = planned.memory_limit.mib if planned.memory_limit else None
         return ["--max-gpu-memory", f"{limit}MiB"] if limit and not _load_options(*self.args).max_gpu_memory else []
 
-    def _dtype_flag(self, placed: Placed) -> list[str]:
-        size = placed.sizes.get(self.model_refs()[0])
-        needed = size and fastchat_loading.needs_bfloat16(size, placed.lock, placed.cards)
+    def _dtype_flag(self, planned: PlannedService) -> list[str]:
+        size = planned.sizes.get(self.model_refs()[0])
+        needed = size and fastchat_loading.needs_bfloat16(size, planned.lock, planned.gpus)
         return ["--dtype", "bfloat16"] if needed and not _load_options(*self.args).dtype else []
 
     def served_names(self, managed: bool) -> list[str]:
@@ -237,35 +236,35 @@ class Worker(Member, LanguageService):
         default = self.model.rstrip("/").rpartition("/")[2].replace(",", "_")
         return self.model_names or list(dict.fromkeys([self.name, default] if managed else [default]))
 
-    def callees(self, declared: Declared, directory: Directory) -> list[Declared]:
+    def upstreams(self, declared: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
         return [self.find_controller(declared, directory)]
 
-    def describe(self, placed: Placed) -> Process:
-        path = str(placed.layout.model(self.model, self.revision))
+    def process(self, planned: PlannedService) -> Process:
+        path = str(planned.layout.model(self.model, self.revision))
         arguments = [
-            *("--worker-address", placed.url, "--controller-address", controller_of(placed).url),
+            *("--worker-address", planned.url, "--controller-address", controller_of(planned).url),
             *("--model-path", path, "--model-names", ",".join(self.served_names(managed=True))),
-            *(("--device", "cuda", "--num-gpus", str(len(placed.cards))) if placed.cards else ("--device", "cpu")),
-            *self._memory_flag(placed),
-            *self._dtype_flag(placed),
+            *(("--device", "cuda", "--num-gpus", str(len(planned.gpus))) if planned.gpus else ("--device", "cpu")),
+            *self._memory_flag(planned),
+            *self._dtype_flag(planned),
             *(("--conv-template", self.conv_template) if self.conv_template else ()),
         ]
         env = {
             "GPUFLEET_MODEL": self.model,
-            "GPUFLEET_DRAIN_FLAG": str(placed.layout.draining(self.name)),
+            "GPUFLEET_DRAIN_FLAG": str(planned.layout.draining(self.name)),
             **({"GPUFLEET_TASK": self.task} if self.task else {}),
             "HF_HUB_OFFLINE": "1",
             "FASTCHAT_WORKER_HEART_BEAT_INTERVAL": str(HEARTBEAT_SECONDS),
         }
-        process = part_process(placed, "worker", arguments, env)
+        process = part_process(planned, "worker", arguments, env)
         return replace(process, files=process.files | _worker_modules())
 
-    def preflight_trials(self, placed: Placed) -> list[Trial]:
-        arguments = {"python": f"{placed.stack}/bin/python", "name": self.conv_template}
-        return [Trial(placed.host, "fastchat.template", arguments, 60)] if self.conv_template else []
+    def preflight_trials(self, planned: PlannedService) -> list[Trial]:
+        arguments = {"python": f"{planned.stack}/bin/python", "name": self.conv_template}
+        return [Trial(planned.host, "fastchat.template", arguments, 60)] if self.conv_template else []
 
-    def possible_tasks(self, placed: Placed) -> list[str]:
-        task = self.task_of(placed)
+    def possible_tasks(self, planned: PlannedService) -> list[str]:
+        task = self.task_of(planned)
         return [task] if task else [GENERATE, EMBED]
 
     def gate_samples(self, ignored: Collection[str]) -> dict[str, Any]:
@@ -276,49 +275,49 @@ class Worker(Member, LanguageService):
         }
         return {task: samples[task] for task in samples if CHECKS[task] not in ignored and self.task in (None, task)}
 
-    def ready_trials(self, placed: Placed) -> list[Trial]:
+    def readiness_probes(self, planned: PlannedService) -> list[Trial]:
         arguments = {
-            "url": placed.url,
-            "controller_url": controller_of(placed).url,
-            "flag": str(placed.layout.draining(self.name)),
-            "samples": self.gate_samples(placed.ignored),
+            "url": planned.url,
+            "controller_url": controller_of(planned).url,
+            "flag": str(planned.layout.draining(self.name)),
+            "samples": self.gate_samples(planned.ignored),
         }
-        return [Trial(placed.host, "fastchat_gates.worker", arguments, self.sample.timeout)]
+        return [Trial(planned.host, "fastchat_gates.worker", arguments, self.sample.timeout)]
 
-    def unjudged(self, placed: Placed) -> Iterator[Problem]:
-        checks = [CHECKS[task] for task in self.possible_tasks(placed)]
-        return (waiver(self.name, check) for check in checks if check in placed.ignored)
+    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        checks = [CHECKS[task] for task in self.possible_tasks(planned)]
+        return (waiver(self.name, check) for check in checks if check in planned.ignored)
 
-    def drain_trial(self, placed: Placed) -> Trial:
-        arguments = {"url": placed.url, "controller_url": controller_of(placed).url}
-        flag = str(placed.layout.draining(self.name))
-        return Trial(placed.host, "draining.worker", arguments | {"flag": flag}, self.drain_timeout)
+    def drain_action(self, planned: PlannedService) -> Trial:
+        arguments = {"url": planned.url, "controller_url": controller_of(planned).url}
+        flag = str(planned.layout.draining(self.name))
+        return Trial(planned.host, "draining.worker", arguments | {"flag": flag}, self.drain_timeout)
 
-    def pools(self, placed: Placed) -> list[str]:
-        return [f"{name} under {controller_of(placed).host}" for name in self.served_names(placed.managed)]
+    def pools(self, planned: PlannedService) -> list[str]:
+        return [f"{name} under {controller_of(planned).host}" for name in self.served_names(planned.managed)]
 
-    def open_ports(self, placed: Placed) -> list[int]:
-        return [placed.port]
+    def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
+        return [planned.port]
 
-    def trials(self, placed: Placed) -> dict[str, Trial]:
-        found = super().trials(placed)
-        if placed.listener:
-            for host in {placed.host, *(caller.host for caller in placed.callers)}:
-                checks = ("fastchat.worker-address", *["fastchat.registry"] * (host == placed.host))
-                found[f"from {host}"] = Trial(host, "fastchat.worker", {"url": placed.url}, CALL_SECONDS, checks)
+    def trials(self, planned: PlannedService) -> dict[str, Trial]:
+        found = super().trials(planned)
+        if planned.listener:
+            for host in {planned.host, *(client.host for client in planned.clients)}:
+                checks = ("fastchat.worker-address", *["fastchat.registry"] * (host == planned.host))
+                found[f"from {host}"] = Trial(host, "fastchat.worker", {"url": planned.url}, CALL_SECONDS, checks)
         return found
 
-    def model_trials(self, placed: Placed, asked: Collection[str]) -> dict[str, Trial]:
+    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
         """Labelled by task. On the host, each first makes sure that this is the running worker's."""
-        if not placed.listener:
+        if not planned.listener:
             return {}
-        common = {"url": placed.url, "declared": self.task_of(placed), "pid": placed.listener.pid}
+        common = {"url": planned.url, "declared": self.task_of(planned), "pid": planned.listener.pid}
         inputs: dict[str, dict[str, Any]] = {
             GENERATE: {"prompt": self.sample.prompt},
             EMBED: {"texts": self.sample.texts},
         }
         return {
-            task: Trial(placed.host, f"fastchat_tasks.{task}", common | inputs[task], self.sample.timeout)
-            for task in self.possible_tasks(placed)
+            task: Trial(planned.host, f"fastchat_tasks.{task}", common | inputs[task], self.sample.timeout)
+            for task in self.possible_tasks(planned)
             if CHECKS[task] in asked
         }

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from gpufleet.services.memory import Storage
 from gpufleet.services.obstacles import CAUSAL, Obstacle, own_stack
 from gpufleet.services.quantization import PLAIN, lacking, why_unpacked
-from gpufleet.snapshot.hardware import Card
+from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.models import ModelSize
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 # Before it, the cache that a model makes for itself keeps every token, whatever the model's window.
 WINDOWS_FROM = "4.56"
@@ -21,9 +21,9 @@ WITHOUT_CACHE = (
 WITHOUT_CACHE_UP_TO_4_44 = ("gemma2", "nemotron")
 
 
-def storage(size: ModelSize, lock: Lock | None, cards: list[Card], weight_bytes: int, cache_bytes: int) -> Storage:
+def storage(size: ModelSize, lock: Lockfile | None, gpus: list[Gpu], weight_bytes: int, cache_bytes: int) -> Storage:
     """Of an environment that is not gpufleet's, the most is assumed for the cache, and the least for the weights."""
-    release, unpacks = lock.transformers if lock else None, bool(why_unpacked(size, lock, cards))
+    release, unpacks = lock.transformers if lock else None, bool(why_unpacked(size, lock, gpus))
     if size.latent_values and release and release.caches_latents and CAUSAL not in size.own_classes:
         return Storage(weight_bytes, cache_bytes, size.latent_values, unpacks=unpacks)
     copies = size.heads // size.kv_heads if size.repeats_heads and size.kv_heads else 1
@@ -31,12 +31,12 @@ def storage(size: ModelSize, lock: Lock | None, cards: list[Card], weight_bytes:
     return Storage(weight_bytes, cache_bytes, size.cached_values * copies, windowed * copies, unpacks)
 
 
-def needs_bfloat16(size: ModelSize, lock: Lock | None, cards: list[Card]) -> bool:
+def needs_bfloat16(size: ModelSize, lock: Lockfile | None, gpus: list[Gpu]) -> bool:
     """MXFP4 unpacks to that whatever the other weights are in, and every request then fails on the mix."""
-    return size.quantization == "mxfp4" and bool(why_unpacked(size, lock, cards))
+    return size.quantization == "mxfp4" and bool(why_unpacked(size, lock, gpus))
 
 
-def of_loader(given: argparse.Namespace, lock: Lock) -> Iterator[Obstacle]:
+def of_loader(given: argparse.Namespace, lock: Lockfile) -> Iterator[Obstacle]:
     """For the loaders that `args` choose. Those of GPTQ and AWQ come from no package, so nothing is known of them."""
     for flag, chosen, package in (
         ("--enable-exllama", given.enable_exllama, "exllamav2"),
@@ -48,7 +48,7 @@ def of_loader(given: argparse.Namespace, lock: Lock) -> Iterator[Obstacle]:
             yield Obstacle(f"{flag} needs {package}, and {lock.name} lacks that", fix)
 
 
-def _cannot_move(method: str, lock: Lock) -> bool:
+def _cannot_move(method: str, lock: Lockfile) -> bool:
     """Whether the model's to() raises."""
     release = lock.transformers
     if release is None or release.is_from("5"):
@@ -57,29 +57,29 @@ def _cannot_move(method: str, lock: Lock) -> bool:
 
 
 def of_weights(
-    size: ModelSize, lock: Lock, cards: list[Card], dtype: str | None, compresses: bool
+    size: ModelSize, lock: Lockfile, gpus: list[Gpu], dtype: str | None, compresses: bool
 ) -> Iterator[Obstacle]:
     method = size.quantization
     if not method:
         return
     if compresses:
         yield Obstacle(f"--load-8bit reads plain weights, and these are in {method}", "Take it out of args.")
-    elif dtype not in (None, "bfloat16") and needs_bfloat16(size, lock, cards):
+    elif dtype not in (None, "bfloat16") and needs_bfloat16(size, lock, gpus):
         yield Obstacle(f"MXFP4 unpacks to bfloat16, which does not run beside {dtype}", "Take --dtype out of args.")
-    elif len(cards) == 1 and _cannot_move(method, lock):
-        message = f"FastChat moves a model onto a single card, which {lock.transformers} refuses for {method}"
-        yield Obstacle(message, f'{PLAIN}, if need be with "args": ["--load-8bit"], or give it two cards.')
-    elif len(cards) == 1 and method == "higgs":
-        yield Obstacle("higgs needs a device_map, which FastChat gives only for several cards", "Give it two cards.")
+    elif len(gpus) == 1 and _cannot_move(method, lock):
+        message = f"FastChat moves a model onto a single GPU, which {lock.transformers} refuses for {method}"
+        yield Obstacle(message, f'{PLAIN}, if need be with "args": ["--load-8bit"], or give it two GPUs.')
+    elif len(gpus) == 1 and method == "higgs":
+        yield Obstacle("higgs needs a device_map, which FastChat gives only for several GPUs", "Give it two GPUs.")
 
 
-def of_generating(size: ModelSize, lock: Lock) -> Iterator[Obstacle]:
+def of_generating(size: ModelSize, lock: Lockfile) -> Iterator[Obstacle]:
     release = lock.transformers
     if not release or release.is_from("5") or CAUSAL in size.own_classes:
         return
     if size.family in (*WITHOUT_CACHE, *(() if release.is_from("4.45") else WITHOUT_CACHE_UP_TO_4_44)):
         yield Obstacle(
-            f"under {release}, {size.family} models load but hand FastChat no cache, so expect errors or rubbish",
+            f"under {release}, {size.family} models load but hand FastChat no cache, so expect errors or garbage",
             "Serve it with a TorchServe handler that calls generate().",
             refuses=False,
         )

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from gpufleet.agent.trials.judging import is_sane, rubbish
-from gpufleet.services.base import GpuService, Placed
+from gpufleet.agent.trials.judging import garbage, is_sane
+from gpufleet.services.base import GpuService, PlannedService
 from gpufleet.settings import Invalid, ModelName, ModelRef, Revision, Seconds, Settings, Text, whole_number
 from gpufleet.snapshot.models import ModelSize
 
@@ -46,7 +46,7 @@ class Sample(Settings):
     def verdict(self, service: str, text: str) -> str:
         if self.accepts(text):
             return f"{service} continued {self.prompt!r} with {text!r}"
-        return f"{service} {rubbish(self.prompt, text)}"
+        return f"{service} {garbage(self.prompt, text)}"
 
 
 class LanguageService(GpuService):
@@ -64,10 +64,10 @@ class LanguageService(GpuService):
     def model_refs(self) -> list[ModelRef]:
         return [ModelRef(self.model, self.revision)]
 
-    def size(self, placed: Placed) -> ModelSize:
-        return placed.sizes[self.model_refs()[0]]
+    def size(self, planned: PlannedService) -> ModelSize:
+        return planned.sizes[self.model_refs()[0]]
 
-    def task_of(self, placed: Placed) -> str | None:
+    def task_of(self, planned: PlannedService) -> str | None:
         """None where neither the inventory nor the files that the plan has seen tell. The host then decides."""
-        size = placed.sizes.get(self.model_refs()[0])
+        size = planned.sizes.get(self.model_refs()[0])
         return self.task or (size.task if size else None)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from gpufleet.snapshot.models import ModelSize
 
-# For each process on a card: the CUDA context, the libraries' workspaces, activations and fragmentation.
+# For each process on a GPU: the CUDA context, the libraries' workspaces, activations and fragmentation.
 HEADROOM_MIB = 1024
 # A model's whole context can be so long that counting it would refuse most of what serves well.
 CACHE_TOKENS = 4096
-# What a trial of --deep needs free. On a fuller card it could take what the service there is about to need.
+# What a trial of --deep needs free. On a fuller GPU it could take what the service there is about to need.
 TRIAL_MIB = 2048
 # Recurrent states are kept in float32, whatever the weights are in.
 STATE_BYTES = 4
@@ -18,7 +18,7 @@ STATE_BYTES = 4
 @dataclass(frozen=True)
 class Need:
     mib: list[int]
-    """On each card."""
+    """On each GPU."""
     has_weights: bool = False
     beside_weights: int = 0
     parts: str = ""
@@ -27,8 +27,8 @@ class Need:
     """Why it is only a lower bound."""
 
     @classmethod
-    def of_unknown_size(cls, cards: int, reason: str) -> "Need":
-        return cls([0] * cards, unknown=reason)
+    def of_unknown_size(cls, gpus: int, reason: str) -> "Need":
+        return cls([0] * gpus, unknown=reason)
 
 
 def mib(count: float) -> int:
@@ -61,16 +61,16 @@ def cached(size: ModelSize, storage: Storage, tokens: int) -> int:
 def language_model(
     size: ModelSize,
     storage: Storage,
-    cards: int,
+    gpus: int,
     *,
     split: int,
     tokens: int | None,
     advice: str,
     headroom: int = HEADROOM_MIB,
 ) -> Need:
-    """Each copy of the model is spread evenly over `split` of the cards."""
+    """Each copy of the model is spread evenly over `split` of the GPUs."""
     if size.error or not size.stored:
-        return Need.of_unknown_size(cards, size.error or "its weights are empty")
+        return Need.of_unknown_size(gpus, size.error or "its weights are empty")
     tokens = tokens or min(size.context or CACHE_TOKENS, CACHE_TOKENS)
     packed = max(size.packed, 2 * size.packed_parameters * storage.unpacks)
     weights = mib((size.parameters * storage.weight_bytes + packed) / split)
@@ -83,4 +83,4 @@ def language_model(
         parts.append("no KV cache" if state else "no KV cache, since its config has no known shape")
     parts += [f"recurrent state {gib(state)}"] * bool(state) + [f"headroom {gib(headroom)}"]
     beside = cache + state + headroom
-    return Need([weights + beside] * cards, True, beside, ", ".join(parts), advice)
+    return Need([weights + beside] * gpus, True, beside, ", ".join(parts), advice)

@@ -1,4 +1,4 @@
-"""DeepSpeed-MII: ranks on the cards, a load balancer before them, and a REST gateway before that."""
+"""DeepSpeed-MII: ranks on the GPUs, a load balancer before them, and a REST gateway before that."""
 
 import json
 import math
@@ -10,16 +10,16 @@ from packaging.version import Version
 from pydantic import JsonValue, model_validator
 
 from gpufleet.agent.trials.web import CALL_SECONDS
-from gpufleet.errors import Problem, suggest
-from gpufleet.services.base import LOOPBACK, Placed, Process, Trial, launcher, waiver
+from gpufleet.errors import PlanProblem, suggest
+from gpufleet.services.base import LOOPBACK, PlannedService, Process, Trial, launcher, waiver
 from gpufleet.services.language import LanguageService
 from gpufleet.services.memory import CACHE_TOKENS, HEADROOM_MIB, TRIAL_MIB, Need, Storage, language_model
 from gpufleet.services.obstacles import Obstacle, of_architecture
 from gpufleet.settings import Address, Count, Invalid, Port, is_loopback
-from gpufleet.snapshot.hardware import Card
+from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Listener
 from gpufleet.stacks.cuda import OPS_FROM_AMPERE
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER = "start_mii.py"
 # As DeepSpeed's inference/v2/engine_factory.py has them, each with the first of our releases that does.
@@ -36,7 +36,7 @@ OPTIONS = (
     "sync_debug",
     "tokenizer",
 )
-# MII fills a card with KV cache, up to a reserve. Its own 1 GB would leave --deep no room to try the card.
+# MII fills a GPU with KV cache, up to a reserve. Its own 1 GB would leave --deep no room to try the GPU.
 RESERVE_MIB = HEADROOM_MIB + TRIAL_MIB
 BLOCK_TOKENS = 64
 DEFAULT_PORTS = {"port": 51080, "grpc_port": 50050, "zmq_port": 25555, "torch_port": 29500}
@@ -68,7 +68,7 @@ class Mii(LanguageService):
         if not isinstance(engine, dict) or not isinstance(engine.get("state_manager", {}), dict):
             raise Invalid("it and its state_manager are dicts", "Give dicts.", key="config.inference_engine_config")
         if self.gpu_request().count % self.replicas:
-            raise Invalid("the cards cannot be divided among them", "Give each replica as many cards.", key="replicas")
+            raise Invalid("the GPUs cannot be divided among them", "Give each replica as many GPUs.", key="replicas")
         for key, port in self.all_ports(self.fixed_ports()):
             if port > 65535:
                 raise Invalid(f"MII would count on from it to {port}", "Give a lower port.", key=key)
@@ -97,47 +97,47 @@ class Mii(LanguageService):
     def listen_address(self) -> str:
         return self.listen
 
-    def exposure(self, listener: Listener, status: int) -> str | None:
+    def auth_warning(self, listener: Listener, status: int) -> str | None:
         return (
             None
             if is_loopback(listener.address)
             else f"its REST gateway, /terminate too, is open on {listener.address} with no key"
         )
 
-    def open_ports(self, placed: Placed) -> list[int]:
-        return [port for _, port in self.all_ports(placed.ports)]
+    def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
+        return [port for _, port in self.all_ports(planned.ports)]
 
-    def unsuited(self, card: Card) -> str | None:
-        if card.capability[0] in (8, 9):
+    def gpu_incompatibility(self, gpu: Gpu) -> str | None:
+        if gpu.capability[0] in (8, 9):
             return None
         return "MII's prebuilt kernels are for compute capability 8.0 to 9.0"
 
-    def objections(self, placed: Placed) -> Iterator[Problem]:
-        yield from super().objections(placed)
-        size, instead = self.size(placed), "Serve this model with a FastChat worker."
+    def placement_errors(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        yield from super().placement_errors(planned)
+        size, instead = self.size(planned), "Serve this model with a FastChat worker."
         families = [
             name
             for name, first in FAMILIES.items()
-            if placed.lock and Version(placed.lock.version_of("deepspeed") or "0") >= Version(first)
+            if planned.lock and Version(planned.lock.version_of("deepspeed") or "0") >= Version(first)
         ]
-        if not placed.cards:
-            yield Problem(
+        if not planned.gpus:
+            yield PlanProblem(
                 "mii.generate", f"{self.name}: MII cannot serve on a CPU", f"Give the host a GPU. Or: {instead}"
             )
-        if self.task_of(placed) == "embed":
-            yield Problem(
+        if self.task_of(planned) == "embed":
+            yield PlanProblem(
                 "mii.generate", f"{self.name}: its files are an embedding model's, and MII only generates", instead
             )
         elif size.family and size.family not in families:
             message = f"{self.name}: MII does not serve {size.family} models, only {', '.join(families)}"
-            yield Problem("mii.generate", message, instead)
+            yield PlanProblem("mii.generate", message, instead)
         elif size.heads % self._ranks:
-            message = f"{self.name}: the model's {size.heads} attention heads cannot be split over {self._ranks} cards"
-            yield Problem("mii.generate", message, "Change the number of its cards, or of replicas.")
+            message = f"{self.name}: the model's {size.heads} attention heads cannot be split over {self._ranks} GPUs"
+            yield PlanProblem("mii.generate", message, "Change the number of its GPUs, or of replicas.")
 
-    def obstacles(self, placed: Placed, cards: list[Card], lock: Lock) -> Iterator[Obstacle]:
+    def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
         """DeepSpeed has the models' code itself, and asks transformers only for the config."""
-        size = self.size(placed)
+        size = self.size(planned)
         yield from of_architecture(size, lock, "AutoConfig", runs_own_code=False)
         if size.quantization is not None or size.has_fp8:
             yield Obstacle(
@@ -145,29 +145,29 @@ class Mii(LanguageService):
                 'Serve the model that it was made from, if need be with "quantization_mode": "wf6af16" in config.',
             )
         if size.kv_heads and max(size.kv_heads, self._ranks) % min(size.kv_heads, self._ranks):
-            message = f"its {size.kv_heads} KV heads cannot be split over {self._ranks} cards"
-            yield Obstacle(message, "Change the number of its cards, or of replicas.")
+            message = f"its {size.kv_heads} KV heads cannot be split over {self._ranks} GPUs"
+            yield Obstacle(message, "Change the number of its GPUs, or of replicas.")
 
-    def memory_need(self, placed: Placed, cards: list[Card]) -> Need:
-        size = self.size(placed)
+    def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
+        size = self.size(planned)
         # Its cache drops nothing that has left a window. With fewer KV heads than ranks, each rank has a whole one.
         copies = math.ceil(self._ranks / size.kv_heads) if size.kv_heads else 1
         weight_bytes = 6 / 8 if self.config.get("quantization_mode") == "wf6af16" else 2
         return language_model(
             size,
             Storage(weight_bytes, cache_bytes=2, cached_values=size.cached_values * copies),
-            len(cards),
+            len(gpus),
             split=self._ranks,
             tokens=self.cache_tokens,
             headroom=HEADROOM_MIB if self.share_gpus else RESERVE_MIB,
-            advice="Give each replica more or emptier cards, or fewer cache_tokens.",
+            advice="Give each replica more or emptier GPUs, or fewer cache_tokens.",
         )
 
-    def memory_settings(self, placed: Placed) -> object:
+    def memory_settings(self, planned: PlannedService) -> object:
         return self.model_dump(include={"model", "revision", "cache_tokens", "replicas", "config", "share_gpus"})
 
     def _engine(self) -> dict[str, Any]:
-        """On a shared card it takes only the cache that the estimate counts."""
+        """On a shared GPU it takes only the cache that the estimate counts."""
         blocks = math.ceil((self.cache_tokens or CACHE_TOKENS) / BLOCK_TOKENS)
         memory = (
             {"mode": "allocate", "size": blocks} if self.share_gpus else {"mode": "reserve", "size": RESERVE_MIB << 20}
@@ -175,10 +175,10 @@ class Mii(LanguageService):
         given: Any = self.config.get("inference_engine_config", {})
         return {**given, "state_manager": {"memory_config": memory, **given.get("state_manager", {})}}
 
-    def _options(self, placed: Placed) -> dict[str, Any]:
-        ids = [card.index for card in placed.cards]
+    def _options(self, planned: PlannedService) -> dict[str, Any]:
+        ids = [gpu.index for gpu in planned.gpus]
         return {
-            "model_name_or_path": str(placed.layout.model(self.model, self.revision)),
+            "model_name_or_path": str(planned.layout.model(self.model, self.revision)),
             "deployment_name": self.name,
             "tensor_parallel": self._ranks,
             "replica_num": self.replicas,
@@ -186,65 +186,65 @@ class Mii(LanguageService):
             "device_map": {
                 "localhost": [ids[first : first + self._ranks] for first in range(0, len(ids), self._ranks)]
             },
-            "hostfile": f"{placed.files}/hostfile",
-            "port_number": placed.ports["grpc_port"],
-            "zmq_port_number": placed.ports["zmq_port"],
-            "torch_dist_port": placed.ports["torch_port"],
+            "hostfile": f"{planned.files}/hostfile",
+            "port_number": planned.ports["grpc_port"],
+            "zmq_port_number": planned.ports["zmq_port"],
+            "torch_dist_port": planned.ports["torch_port"],
             "enable_restful_api": True,
-            "restful_api_host": placed.bind,
-            "restful_api_port": placed.port,
+            "restful_api_host": planned.bind,
+            "restful_api_port": planned.port,
             **self.config,
             "inference_engine_config": self._engine(),
         }
 
-    def describe(self, placed: Placed) -> Process:
+    def process(self, planned: PlannedService) -> Process:
         return Process(
             [
-                f"{placed.stack}/bin/python",
-                f"{placed.files}/{LAUNCHER}",
-                f"{placed.files}/mii.json",
+                f"{planned.stack}/bin/python",
+                f"{planned.files}/{LAUNCHER}",
+                f"{planned.files}/mii.json",
                 str(self.start_timeout),
             ],
             {
                 "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-                "MII_CACHE_PATH": f"{placed.work}/mii",
-                "TMPDIR": str(placed.work),
+                "MII_CACHE_PATH": f"{planned.work}/mii",
+                "TMPDIR": str(planned.work),
                 "HF_HUB_OFFLINE": "1",
             },
             {
-                "mii.json": json.dumps(self._options(placed), indent=1) + "\n",
-                "hostfile": f"localhost slots={max((card.index for card in placed.cards), default=0) + 1}\n",
+                "mii.json": json.dumps(self._options(planned), indent=1) + "\n",
+                "hostfile": f"localhost slots={max((gpu.index for gpu in planned.gpus), default=0) + 1}\n",
                 LAUNCHER: launcher(LAUNCHER),
             },
             by_index=True,
         )
 
-    def _answers(self, placed: Placed) -> Trial:
-        arguments = {"url": f"{placed.url}/healthz", "statuses": [200]}
-        return Trial(placed.host, "web.answers", arguments, CALL_SECONDS, ("service.running", "host.ports"))
+    def _answers(self, planned: PlannedService) -> Trial:
+        arguments = {"url": f"{planned.url}/healthz", "statuses": [200]}
+        return Trial(planned.host, "web.answers", arguments, CALL_SECONDS, ("service.running", "host.ports"))
 
-    def _generation(self, placed: Placed, action: str, **more: str) -> Trial:
-        arguments = {"url": f"{placed.url}/mii/{self.name}", "prompt": self.sample.prompt, **more}
-        return Trial(placed.host, f"mii.{action}", arguments, self.sample.timeout)
+    def _generation(self, planned: PlannedService, action: str, **more: str) -> Trial:
+        arguments = {"url": f"{planned.url}/mii/{self.name}", "prompt": self.sample.prompt, **more}
+        return Trial(planned.host, f"mii.{action}", arguments, self.sample.timeout)
 
-    def ready_trials(self, placed: Placed) -> list[Trial]:
-        if "mii.generate" in placed.ignored:
-            return [self._answers(placed)]
-        return [self._generation(placed, "ready", expect=self.sample.expected)]
+    def readiness_probes(self, planned: PlannedService) -> list[Trial]:
+        if "mii.generate" in planned.ignored:
+            return [self._answers(planned)]
+        return [self._generation(planned, "ready", expect=self.sample.expected)]
 
-    def unjudged(self, placed: Placed) -> Iterator[Problem]:
-        if "mii.generate" in placed.ignored:
+    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        if "mii.generate" in planned.ignored:
             yield waiver(self.name, "mii.generate")
 
-    def trials(self, placed: Placed) -> dict[str, Trial]:
-        return {"answers": self._answers(placed)} if placed.listener else {}
+    def trials(self, planned: PlannedService) -> dict[str, Trial]:
+        return {"answers": self._answers(planned)} if planned.listener else {}
 
-    def model_trials(self, placed: Placed, asked: Collection[str]) -> dict[str, Trial]:
-        if not placed.listener or "mii.generate" not in asked:
+    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
+        if not planned.listener or "mii.generate" not in asked:
             return {}
-        return {"generate": self._generation(placed, "examine", health_url=f"{placed.url}/healthz")}
+        return {"generate": self._generation(planned, "examine", health_url=f"{planned.url}/healthz")}
 
-    def example(self, placed: Placed, key_command: str) -> tuple[str, list[str]] | None:
+    def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         body = json.dumps({"prompts": ["The capital of France is"], "max_new_tokens": 20})
-        words = [f"{placed.url}/mii/{self.name}", "-H", "Content-Type: application/json", "-d", body]
+        words = [f"{planned.url}/mii/{self.name}", "-H", "Content-Type: application/json", "-d", body]
         return f"Generate with {self.name}", list(map(shlex.quote, words))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpufleet.snapshot.models import ModelSize
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 CAUSAL, SEQ2SEQ = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
 # FastChat loads an encoder with a decoder only if the model's name has one of these.
@@ -19,11 +19,11 @@ class Obstacle:
     """Otherwise it is a note: the model may load, and the deploy judges its answers."""
 
 
-def own_stack(lock: Lock, packages: str) -> str:
+def own_stack(lock: Lockfile, packages: str) -> str:
     return f'invoke lock --stack NAME --base {lock.name} --add "{packages}", and set "stack": "NAME".'
 
 
-def uncatalogued(lock: Lock, what: str) -> Obstacle:
+def uncatalogued(lock: Lockfile, what: str) -> Obstacle:
     return Obstacle(
         f"whether {lock.transformers} of {lock.name} knows {what} is unknown, since stacks/ has no catalogue of it",
         f"invoke lock --stack {lock.name}",
@@ -31,7 +31,7 @@ def uncatalogued(lock: Lock, what: str) -> Obstacle:
     )
 
 
-def _lacks_class(family: str, lock: Lock, auto_class: str) -> Obstacle:
+def _lacks_class(family: str, lock: Lockfile, auto_class: str) -> Obstacle:
     assert lock.transformers
     message = f"{lock.transformers} of {lock.name} has no {auto_class} for {family} models"
     if auto_class == CAUSAL and lock.transformers.knows(family, SEQ2SEQ) and "t5" in family:
@@ -40,7 +40,7 @@ def _lacks_class(family: str, lock: Lock, auto_class: str) -> Obstacle:
     return Obstacle(message, "Serve a model that takes and gives only text, or give it a TorchServe handler.")
 
 
-def of_architecture(size: ModelSize, lock: Lock, auto_class: str, *, runs_own_code: bool) -> Iterator[Obstacle]:
+def of_architecture(size: ModelSize, lock: Lockfile, auto_class: str, *, runs_own_code: bool) -> Iterator[Obstacle]:
     """For an engine that loads it with that class of transformers, with or without trust_remote_code."""
     transformers, own = lock.transformers, size.own_classes if runs_own_code else []
     if own and size.absent_code:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from gpufleet.services.obstacles import Obstacle, own_stack, uncatalogued
-from gpufleet.snapshot.hardware import Card
+from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.cuda import dotted
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 ANY_GPU = (1, 0)
 PLAIN = "Serve the model that it was made from"
@@ -62,7 +62,7 @@ FROM_5 = {
 }
 
 
-def _method(size: ModelSize, lock: Lock) -> Method:
+def _method(size: ModelSize, lock: Lockfile) -> Method:
     release = lock.transformers
     other = (
         FROM_5 if release and release.is_from("5") else UP_TO_4_44 if release and not release.is_from("4.45") else {}
@@ -70,7 +70,7 @@ def _method(size: ModelSize, lock: Lock) -> Method:
     return (METHODS | other).get(size.quantization or "", Method())
 
 
-def lacking(lock: Lock, packages: tuple[str, ...]) -> list[str]:
+def lacking(lock: Lockfile, packages: tuple[str, ...]) -> list[str]:
     def is_met(requirement: Requirement) -> bool:
         version = lock.version_of(requirement.name)
         return version is not None and requirement.specifier.contains(version, prereleases=True)
@@ -79,24 +79,24 @@ def lacking(lock: Lock, packages: tuple[str, ...]) -> list[str]:
     return [choice[0] for choice in choices if not any(is_met(Requirement(one)) for one in choice)]
 
 
-def _unfit_hardware(method: Method, cards: list[Card]) -> str | None:
+def _unfit_hardware(method: Method, gpus: list[Gpu]) -> str | None:
     if method.capability is None:
         return None
     wanted = "a GPU" if method.capability == ANY_GPU else f"compute capability {dotted(method.capability)} or newer"
-    if not cards:
+    if not gpus:
         return f"{wanted}, and the service runs on the CPU"
-    old = next((card for card in cards if card.capability < method.capability), None)
+    old = next((gpu for gpu in gpus if gpu.capability < method.capability), None)
     return f"{wanted}, which {old.label} lacks" if old else None
 
 
-def why_unpacked(size: ModelSize, lock: Lock | None, cards: list[Card]) -> str | None:
+def why_unpacked(size: ModelSize, lock: Lockfile | None, gpus: list[Gpu]) -> str | None:
     """None if the weights stay as they are stored."""
     if size.quantization == "compressed-tensors":
         return "compressed-tensors unpacks each layer when it is first used."
     method = _method(size, lock) if lock else Method()
     if not lock or not method.unpacks_instead:
         return None
-    if hardware := _unfit_hardware(method, cards):
+    if hardware := _unfit_hardware(method, gpus):
         return f"To stay packed, {size.quantization} needs {hardware}."
     absent = lacking(lock, method.packages)
     return (
@@ -115,7 +115,7 @@ def _unnamed(size: ModelSize) -> Iterator[Obstacle]:
         yield Obstacle(message, f"{PLAIN}.", refuses=not size.own_classes)
 
 
-def obstacles(size: ModelSize, lock: Lock, cards: list[Card]) -> Iterator[Obstacle]:
+def obstacles(size: ModelSize, lock: Lockfile, gpus: list[Gpu]) -> Iterator[Obstacle]:
     name, transformers = size.quantization, lock.transformers
     if not transformers:
         return
@@ -123,8 +123,8 @@ def obstacles(size: ModelSize, lock: Lock, cards: list[Card]) -> Iterator[Obstac
         yield from _unnamed(size)
         return
     method, known = _method(size, lock), transformers.has_quantizer(name)
-    hardware, absent = _unfit_hardware(method, cards), lacking(lock, method.packages)
-    if hardware and not method.unpacks_instead:  # first, since no other stack mends it
+    hardware, absent = _unfit_hardware(method, gpus), lacking(lock, method.packages)
+    if hardware and not method.unpacks_instead:  # first, since no other stack fixes it
         label = f"FP8 ({name})" if "fp8" in name else name
         yield Obstacle(f"its weights are in {label}, which needs {hardware}", f"{PLAIN}, or give it such a GPU.")
     elif known is False:
@@ -136,7 +136,7 @@ def obstacles(size: ModelSize, lock: Lock, cards: list[Card]) -> Iterator[Obstac
         yield Obstacle(message, f"{PLAIN}, or make a stack that has it: {own_stack(lock, ' '.join(absent))}")
     elif known is None:
         yield uncatalogued(lock, f"the quantization {name}")
-    elif name == "mxfp4" and not why_unpacked(size, lock, cards):
+    elif name == "mxfp4" and not why_unpacked(size, lock, gpus):
         yield Obstacle(
             "MXFP4 takes its kernels from kernels-community/triton_kernels on the hub, and services do not download",
             'Put them in the hub cache of the services\' user, or give it "env": {"HF_HUB_OFFLINE": "0"}.',

@@ -1,4 +1,4 @@
-"""A host's driver, cards and memory, as its probe found them."""
+"""A host's driver, GPUs and memory, as its probe found them."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 MPS_SERVER = "nvidia-cuda-mps"
 # The largest that NVIDIA sells for screens alone, such as the T1000 and the RTX A1000.
-DISPLAY_CARD_MIB = 8192
+DISPLAY_GPU_MIB = 8192
 
 
 class Program(BaseModel):
@@ -37,15 +37,15 @@ class Remap(BaseModel):
 
 
 class Fabric(BaseModel):
-    """A card's registration with Fabric Manager."""
+    """A GPU's registration with Fabric Manager."""
 
     state: Literal["not started", "in progress", "completed"]
     error: str | None = None
     health: Literal["healthy", "unhealthy", "limited"] | None = None
 
 
-class Card(BaseModel):
-    """A reading that is None is one that the card or the driver lacks, unless `unread` says why it is missing."""
+class Gpu(BaseModel):
+    """A reading that is None is one that the GPU or the driver lacks, unless `unread` says why it is missing."""
 
     index: int
     error: str | None = None
@@ -107,23 +107,23 @@ class Driver(BaseModel):
     error: str | None = None
     fault: Literal["no library", "no module", "mismatch", "lost", "denied", "silent", "failed"] | None = None
     version: str = "0"
-    cards: list[Card] = []
+    gpus: list[Gpu] = []
 
     @property
-    def working_cards(self) -> list[Card]:
-        return [card for card in self.cards if not card.error]
+    def working_gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if not gpu.error]
 
     @property
-    def display_cards(self) -> list[Card]:
-        """Those that are there for a screen: lesser than the host's best card, and small or showing a desktop."""
-        best = max(self.working_cards, key=lambda card: card.total_mib, default=None)
+    def display_gpus(self) -> list[Gpu]:
+        """Those that are there for a screen: lesser than the host's best GPU, and small or showing a desktop."""
+        best = max(self.working_gpus, key=lambda gpu: gpu.total_mib, default=None)
         return [
-            card
-            for card in self.working_cards
+            gpu
+            for gpu in self.working_gpus
             if best
-            and not card.mig
-            and 2 * card.total_mib <= best.total_mib
-            and (card.total_mib <= DISPLAY_CARD_MIB or (card.display and not best.display))
+            and not gpu.mig
+            and 2 * gpu.total_mib <= best.total_mib
+            and (gpu.total_mib <= DISPLAY_GPU_MIB or (gpu.display and not best.display))
         ]
 
 
@@ -154,7 +154,7 @@ class Nvidia(BaseModel):
     module_version: str | None = None
     nouveau: bool = False
     persistence_daemon: bool = False
-    cards_on_bus: list[str] = []
+    gpus_on_bus: list[str] = []
     old_displays: list[str] = []
     """Those of them that the driver of the others may not run."""
     switches: Literal["pci", "infiniband"] | None = None
@@ -185,5 +185,5 @@ class Resources(BaseModel):
     infiniband: bool = False
 
 
-def numbered(cards: list[Card]) -> str:
-    return f"GPU {','.join(str(card.index) for card in cards)}"
+def numbered(gpus: list[Gpu]) -> str:
+    return f"GPU {','.join(str(gpu.index) for gpu in gpus)}"

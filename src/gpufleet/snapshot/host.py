@@ -1,17 +1,18 @@
 """What one host is, as its probe found it."""
 
 from functools import cached_property
-from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gpufleet.agent.layout import SERVICE_VARIABLE, Layout
+from gpufleet.agent.core.layout import SERVICE_VARIABLE, Layout
 from gpufleet.settings import ModelRef, is_wildcard
 from gpufleet.snapshot.hardware import Driver, Limits, Nvidia, Resources, Xid
 from gpufleet.snapshot.kernel_module import KernelModule
 from gpufleet.snapshot.models import ModelSize, ModelState
-from gpufleet.snapshot.records import Acceptance, Firewall, History, HostLock, HostState
-from gpufleet.snapshot.tooling import BuildLocks, DeepSpeed, HostToolkit, Toolkit, Torch
+from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease
+from gpufleet.snapshot.releases import Release, ReleasedService, SeenService
+from gpufleet.snapshot.stacks import Environment, InstalledStack, Runtime
+from gpufleet.snapshot.tooling import BuildLocks, HostToolkit
 
 
 class Listener(BaseModel):
@@ -49,117 +50,6 @@ class Disk(BaseModel):
     read_only: bool = False
 
 
-class Extensions(BaseModel):
-    ops: list[str]
-    accelerator: str
-    built_for_torch: str
-    built_for_cuda: str
-    torch: str
-    torch_cuda: str
-
-
-class Proof(BaseModel):
-    """The error of each package that did not import, and of each op that did not load."""
-
-    imports: dict[str, str]
-    ops: dict[str, str]
-
-
-class Change(BaseModel):
-    message: str
-
-
-class Build(BaseModel):
-    """What DeepSpeed's ops are built for."""
-
-    accelerator: Literal["cpu", "cuda"]
-    ops: list[str]
-    architectures: list[str]
-    cpu_type: str | None
-    toolkit: HostToolkit | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """Its digest names folders on hosts, so a field that does not apply is left out."""
-        return self.model_dump(exclude=set() if self.toolkit else {"toolkit"})
-
-
-class Runtime(BaseModel):
-    """What a stack and an unmanaged environment have in common."""
-
-    extensions: Extensions | None = None
-    proof: Proof | None = None
-    torch: Torch | None = None
-    deepspeed: DeepSpeed | None = None
-    toolkit: Toolkit | None = None
-
-
-class InstalledStack(Runtime):
-    id: str
-    name: str
-    lock_digest: str
-    build: Build
-    count: int
-    changes: list[Change]
-
-
-class Distribution(BaseModel):
-    name: str
-    version: str
-    requires: list[str]
-
-
-class Environment(Runtime):
-    """The one that `python` names on an unmanaged host."""
-
-    missing: bool = False
-    python: str = ""
-    packages: list[Distribution] = []
-
-
-class SeenService(BaseModel):
-    manager: str
-    state: Literal["running", "restarting", "stopped"]
-    pid: int | None
-    uid: int | None = None
-    uptime: float | None
-    exits: list[str]
-    """Why it ended each time in the last ten minutes, since someone last started it."""
-    enabled: bool
-    overrides: list[str]
-    env: dict[str, str] | None
-    definition: str | None
-    digest: str | None
-    outdated: bool = False
-    files: dict[str, str | None]
-    compared_secrets: list[str] = []
-    stale_secrets: list[str]
-
-
-class MemoryLimit(BaseModel):
-    basis: str
-    """A digest of the model, the cards and the settings that it was worked out for."""
-    mib: int | None
-
-
-class ReleasedService(BaseModel):
-    name: str
-    gpus: list[str]
-    gpu_indexes: list[int] = []
-    """Those that they had then."""
-    memory_limit: MemoryLimit | None = None
-    allotted_ports: dict[str, tuple[int, int]]
-    """For each port that gpufleet chose, the one that was wanted and the one that was given."""
-
-
-class Release(BaseModel):
-    id: str
-    stack: str
-    addresses: dict[str, str]
-    cards: list[str] = []
-    """The UUIDs of all that the host had, but for display cards that no service used."""
-    services: list[ReleasedService]
-
-
 class Paths(BaseModel):
     prefix: str = Field(pattern="^/")
     user: str
@@ -194,6 +84,9 @@ class Snapshot(BaseModel):
     installed: bool = False
     release: Release | None = None
     stack: InstalledStack | None = None
+    """The host's own."""
+    stacks: dict[str, InstalledStack] = {}
+    """All that the current release needs, by id."""
     built_stacks: list[str] = []
     cached: list[str] = []
     services: dict[str, SeenService] = {}
@@ -204,15 +97,15 @@ class Snapshot(BaseModel):
     build_locks: BuildLocks = BuildLocks()
     state: HostState = HostState()
     history: History = History()
-    lock: HostLock = HostLock()
+    lease: Lease = Lease()
     acceptance: Acceptance | None = None
     firewall: Firewall | None = None
 
     @property
-    def kept_out(self) -> bool:
+    def quarantined(self) -> bool:
         """Its onboarding was refused, or is unfinished. Only that, which holds the lock, may start a checked host."""
         state = self.acceptance.state if self.acceptance else "accepted"
-        return state != "accepted" and not (state == "checked" and self.lock.ours)
+        return state != "accepted" and not (state == "checked" and self.lease.ours)
 
     @property
     def is_between_releases(self) -> bool:

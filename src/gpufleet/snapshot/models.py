@@ -43,7 +43,7 @@ class ModelSize(BaseModel):
 class ModelState(BaseModel):
     fault: str | None
     replace: bool
-    """Whether a deploy mends the fault."""
+    """Whether a deploy fixes the fault."""
     size: ModelSize | None = None
     commit: str | None = None
     """Of a hub model that the host has, or had."""

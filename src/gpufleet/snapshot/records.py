@@ -13,7 +13,7 @@ class History(BaseModel):
     """The start of the run that last changed them, in ISO 8601."""
 
 
-class HostLock(BaseModel):
+class Lease(BaseModel):
     holder: str | None = None
     ours: bool = False
     busy: bool = False

@@ -19,7 +19,7 @@ class System(BaseModel):
     version: str
     kernel: str
     devices: list[int]
-    """The PCI device ids of its cards."""
+    """The PCI device ids of its GPUs."""
     displays: list[int] = []
     """Those of them that can drive a screen."""
     unenrolled_key: str | None = None

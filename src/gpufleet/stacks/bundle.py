@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent.common import Failure, say
-from gpufleet.agent.disk import delete, digest_of, read_record, sha256_file, write_record
-from gpufleet.agent.models import as_stored, fetch
-from gpufleet.agent.sources import Sources
-from gpufleet.agent.store import download, path_in
+from gpufleet.agent.actions.models import as_stored, fetch
+from gpufleet.agent.actions.sources import Sources
+from gpufleet.agent.actions.store import download, path_in
+from gpufleet.agent.core.common import HostError, say
+from gpufleet.agent.core.disk import delete, digest_of, read_record, sha256_file, write_record
 from gpufleet.errors import UsageError
 from gpufleet.settings import ModelRef
 from gpufleet.stacks import origins
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 
 class Bundle:
@@ -24,7 +24,7 @@ class Bundle:
         self._index = folder / "bundle.json"
         try:
             self._models: dict[str, Any] = (read_record(self._index) or {}).get("models", {})
-        except (Failure, OSError) as error:
+        except (HostError, OSError) as error:
             raise UsageError(str(error)) from None
 
     def path(self, file: dict[str, Any]) -> Path:
@@ -39,10 +39,10 @@ class Bundle:
         found: str | None = self._models.get(model.label, {}).get("commit")
         return found
 
-    def has_stack(self, lock: Lock) -> bool:
+    def has_stack(self, lock: Lockfile) -> bool:
         return all(self.path(package.model_dump()).is_file() for package in lock.packages)
 
-    def add_stack(self, lock: Lock) -> None:
+    def add_stack(self, lock: Lockfile) -> None:
         self._save()
         download(self.files, [package.model_dump() for package in lock.packages], Sources(**origins.sources({})))
         say(f"stack {lock.name}: {len(lock.packages)} packages, verified")
@@ -66,4 +66,4 @@ class Bundle:
         try:
             write_record(self._index, {"models": self._models})
         except OSError as error:
-            raise Failure(f"cannot write to {self.folder}: {error.strerror}", "Choose another folder.") from None
+            raise HostError(f"cannot write to {self.folder}: {error.strerror}", "Choose another folder.") from None

@@ -11,8 +11,8 @@ from typing import Literal, Self
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ValidationError, field_validator
 
-from gpufleet.agent.common import Failure
-from gpufleet.agent.disk import read_record
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.disk import read_record
 from gpufleet.errors import UsageError
 from gpufleet.resources import builtin_and_own
 
@@ -78,7 +78,7 @@ class Transformers:
 def _read(path: Path) -> Catalogue:
     try:
         return Catalogue.model_validate(read_record(path))
-    except Failure as failure:
+    except HostError as failure:
         message = failure.message
     except ValidationError:
         message = f"{path} is not as `invoke lock` writes it"

@@ -7,13 +7,13 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gpufleet.agent import store
-from gpufleet.agent.common import Failure
-from gpufleet.agent.disk import write_text
-from gpufleet.agent.sources import Sources
+from gpufleet.agent.actions import store
+from gpufleet.agent.actions.sources import Sources
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.disk import write_text
 from gpufleet.stacks import origins
 from gpufleet.stacks.catalogue import PREFIX, Catalogue, load_catalogues
-from gpufleet.stacks.lock import Lock
+from gpufleet.stacks.lock import Lockfile
 
 TABLES = {
     "AutoConfig": "CONFIG_MAPPING_NAMES",
@@ -56,7 +56,7 @@ def catalogue_of(version: str, source: Callable[[str], str]) -> Catalogue:
     quantizations = sorted(set(_keys(statements, "AUTO_QUANTIZER_MAPPING")))
     # An empty list would refuse every model.
     if not all([*model_types.values(), quantizations]):
-        raise Failure(f"the tables of transformers {version} are not where other releases have them", NO_CATALOGUE)
+        raise HostError(f"the tables of transformers {version} are not where other releases have them", NO_CATALOGUE)
     latents = ".update(kv_nope, k_rot" in source(LATENT_MODEL)
     return Catalogue(version=version, model_types=model_types, quantizations=quantizations, caches_latents=latents)
 
@@ -67,7 +67,7 @@ def read_wheel(version: str, wheel: Path) -> Catalogue:
             files = {name.removeprefix("transformers/"): name for name in archive.namelist()}
             return catalogue_of(version, lambda module: archive.read(files[module]).decode() if module in files else "")
     except (zipfile.BadZipFile, SyntaxError, ValueError) as error:
-        raise Failure(f"{wheel.name} cannot be read: {error}", NO_CATALOGUE) from None
+        raise HostError(f"{wheel.name} cannot be read: {error}", NO_CATALOGUE) from None
 
 
 def write_catalogue(catalogue: Catalogue, folder: Path) -> Path:
@@ -78,7 +78,7 @@ def write_catalogue(catalogue: Catalogue, folder: Path) -> Path:
     return path
 
 
-def add_catalogue(lock: Lock, workspace: Path) -> Path | None:
+def add_catalogue(lock: Lockfile, workspace: Path) -> Path | None:
     """For the lock's transformers, unless there is one."""
     package = next((package for package in lock.pypi if package.name == "transformers"), None)
     if package is None or any(one.version == package.version for one in load_catalogues(workspace)):

@@ -1,4 +1,4 @@
-"""What drivers, toolkits, compilers and cards need of each other."""
+"""What drivers, toolkits, compilers and GPUs need of each other."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -8,7 +8,7 @@ from packaging.version import Version
 
 Capability = tuple[int, int]
 
-# DeepSpeed builds these for no older card.
+# DeepSpeed builds these for no older GPU.
 OPS_FROM_AMPERE = ("cutlass_ops", "inference_core_ops", "ragged_device_ops", "ragged_ops")
 
 # From CUDA 11, a driver runs every later minor of its major (NVIDIA's "CUDA Compatibility").
@@ -58,16 +58,16 @@ def least_gcc(torch: str) -> int:
     return _at(_LEAST_GCC, torch)
 
 
-def runs(built: Iterable[Capability], card: Capability) -> bool:
+def runs(built: Iterable[Capability], gpu: Capability) -> bool:
     """Code for X.y runs on X.z, where z >= y."""
-    return any(card[0] == major and card[1] >= minor for major, minor in built)
+    return any(gpu[0] == major and gpu[1] >= minor for major, minor in built)
 
 
 @cache
-def target(card: Capability, nvcc: str) -> Capability | None:
-    """The card's own architecture or, for an nvcc that predates it, the nearest whose code it runs."""
-    known = [one for one, first in _FIRST_NVCC.items() if Version(first) <= Version(nvcc) and runs([one], card)]
-    return max(known, default=None) if card in _FIRST_NVCC else card
+def target(gpu: Capability, nvcc: str) -> Capability | None:
+    """The GPU's own architecture or, for an nvcc that predates it, the nearest whose code it runs."""
+    known = [one for one, first in _FIRST_NVCC.items() if Version(first) <= Version(nvcc) and runs([one], gpu)]
+    return max(known, default=None) if gpu in _FIRST_NVCC else gpu
 
 
 def dotted(capability: Capability) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from gpufleet.agent.common import Failure
-from gpufleet.agent.disk import digest_of, read_record
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.disk import digest_of, read_record
 from gpufleet.errors import UsageError
 from gpufleet.resources import builtin_and_own
 from gpufleet.stacks.catalogue import Catalogue, Transformers, load_catalogues
@@ -22,7 +22,7 @@ MajorMinor = Annotated[str, Field(pattern=r"^\d+\.\d+$")]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
 
-class Facts(BaseModel):
+class StackSpec(BaseModel):
     """What a recipe says and its lock repeats. stacks/cu130.toml explains each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -54,7 +54,7 @@ class Extra(BaseModel):
     pypi: list[Package]
 
 
-class Lock(Facts):
+class Lockfile(StackSpec):
     format: Literal[1, 2] = 2
     name: str = Field(pattern=NAME_PATTERN)
     installer: Package
@@ -76,15 +76,15 @@ class Lock(Facts):
         version = self.version_of("transformers")
         return Transformers.of(version, self.catalogues) if version else None
 
-    def with_extras(self, names: Collection[str]) -> "Lock":
+    def with_extras(self, names: Collection[str]) -> "Lockfile":
         """The lock as a host that needs those extras installs it."""
         chosen = [extra for name, extra in self.extras.items() if name in names]
         if not chosen:
             return self
         pypi = {package.name: package for package in chain(self.pypi, *(extra.pypi for extra in chosen))}
         imports = [*self.imports, *(name for extra in chosen for name in extra.imports)]
-        fields = {name: getattr(self, name) for name in Lock.model_fields}
-        return Lock.model_validate(fields | {"pypi": list(pypi.values()), "imports": imports})
+        fields = {name: getattr(self, name) for name in Lockfile.model_fields}
+        return Lockfile.model_validate(fields | {"pypi": list(pypi.values()), "imports": imports})
 
     @cached_property
     def digest(self) -> str:
@@ -95,16 +95,18 @@ def describe_errors(path: Path, error: ValidationError) -> str:
     return "\n".join(f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors()[:5])
 
 
-def read_lock(path: Path) -> Lock:
+def read_lock(path: Path) -> Lockfile:
     try:
-        return Lock.model_validate({**(read_record(path, LOCK_FORMAT) or {}), "name": path.name.removesuffix(SUFFIX)})
-    except Failure as failure:
+        return Lockfile.model_validate(
+            {**(read_record(path, LOCK_FORMAT) or {}), "name": path.name.removesuffix(SUFFIX)}
+        )
+    except HostError as failure:
         raise UsageError(str(failure)) from None
     except ValidationError as error:
         raise UsageError(f"{describe_errors(path, error)}\n  fix: Make it again with `invoke lock`.") from None
 
 
-def load_locks(workspace: Path) -> dict[str, Lock]:
+def load_locks(workspace: Path) -> dict[str, Lockfile]:
     """A workspace's lock replaces a built-in one of the same name."""
     paths = [path for folder in builtin_and_own(workspace, "stacks") for path in sorted(folder.glob(f"*{SUFFIX}"))]
     catalogues = load_catalogues(workspace)

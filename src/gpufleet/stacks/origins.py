@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from gpufleet.agent.common import run
+from gpufleet.agent.core.common import run
 
 
 @cache

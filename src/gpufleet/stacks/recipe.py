@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from gpufleet.errors import UsageError, suggest
 from gpufleet.resources import BUNDLED, builtin_and_own
-from gpufleet.stacks.lock import Facts, describe_errors
+from gpufleet.stacks.lock import StackSpec, describe_errors
 
 
 def _released(text: str) -> str:
@@ -35,7 +35,7 @@ class ExtraRecipe(BaseModel):
     pypi: list[Wanted]
 
 
-class Recipe(Facts):
+class Recipe(StackSpec):
     base: str | None = None
     conda: list[str]
     pypi: list[Wanted]

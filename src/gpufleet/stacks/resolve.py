@@ -17,11 +17,11 @@ from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
 from uv import find_uv_bin
 
-from gpufleet.agent.common import Failure, mask_credentials, run, say
-from gpufleet.agent.disk import write_text
-from gpufleet.agent.sources import Sources
+from gpufleet.agent.actions.sources import Sources
+from gpufleet.agent.core.common import HostError, mask_credentials, run, say
+from gpufleet.agent.core.disk import write_text
 from gpufleet.stacks import origins
-from gpufleet.stacks.lock import SUFFIX, Extra, Facts, Lock, Package
+from gpufleet.stacks.lock import SUFFIX, Extra, Lockfile, Package, StackSpec
 from gpufleet.stacks.recipe import Recipe
 
 SOLVE_SECONDS = 900
@@ -39,7 +39,7 @@ def _solve_conda(specs: list[str], recipe: Recipe, sources: Sources, scratch: Pa
         records = asyncio.run(asyncio.wait_for(solving, SOLVE_SECONDS))
     except Exception as error:  # rattler's exceptions share no base
         message = mask_credentials(f"cannot resolve the conda packages: {error or 'no answer in time'}")
-        raise Failure(message, "Check the recipe's `conda` list, and the channel and proxy settings.") from None
+        raise HostError(message, "Check the recipe's `conda` list, and the channel and proxy settings.") from None
     return [
         Package(
             name=record.name.normalized,
@@ -77,7 +77,7 @@ def _best_wheel(package: dict[str, Any], ranks: dict[Tag, int]) -> dict[str, Any
 def _locked(package: dict[str, Any], ranks: dict[Tag, int], sources: Sources) -> Package:
     entry = _best_wheel(package, ranks) or package.get("sdist", {})
     if "sha256" not in entry.get("hashes", {}):
-        raise Failure(f"the index has no file of {package['name']} with a checksum", "Name only released packages.")
+        raise HostError(f"the index has no file of {package['name']} with a checksum", "Name only released packages.")
     size = entry.get("size")
     if size is None:  # mirrors often leave it out
         with sources.open(entry["url"]) as response:
@@ -132,10 +132,12 @@ class _PypiSolver:
             pins = re.findall(r"^\w\S*==\S+", self._compile(wanted, "pins.txt"), re.MULTILINE)
             packages: list[dict[str, Any]] = tomllib.loads(self._compile(wanted + pins, "pylock.toml"))["packages"]
             # Its wheels need a newer glibc. An older release with a wheel is better than a build on each host.
-            unsuited = {one["name"] for one in packages if not _best_wheel(one, self.ranks) and self._has_wheels(one)}
-            if unsuited <= self.only_wheels:
+            gpu_incompatibility = {
+                one["name"] for one in packages if not _best_wheel(one, self.ranks) and self._has_wheels(one)
+            }
+            if gpu_incompatibility <= self.only_wheels:
                 return packages
-            self.only_wheels |= unsuited
+            self.only_wheels |= gpu_incompatibility
 
     def lock(self, packages: Iterable[dict[str, Any]], known: Iterable[Package]) -> list[Package]:
         files = {package.file: package for package in known}
@@ -146,7 +148,7 @@ class _PypiSolver:
         ]
 
 
-def resolve(name: str, recipe: Recipe, base: Lock | None) -> Lock:
+def resolve(name: str, recipe: Recipe, base: Lockfile | None) -> Lockfile:
     """What the recipe leaves free stays as `base` has it, since that set is known to work."""
     sources = Sources(**origins.sources({}))
     kept = base.with_extras(base.extras).pypi if base else []
@@ -167,8 +169,8 @@ def resolve(name: str, recipe: Recipe, base: Lock | None) -> Lock:
             say("resolving the conda packages")
             installer = _solve_conda(["micromamba"], recipe, sources, scratch)[0]
             conda = _solve_conda(specs, recipe, sources, scratch)
-    facts = recipe.model_dump(include=set(Facts.model_fields))
-    return Lock(**facts, name=name, installer=installer, conda=conda, pypi=pypi, extras=extras)
+    facts = recipe.model_dump(include=set(StackSpec.model_fields))
+    return Lockfile(**facts, name=name, installer=installer, conda=conda, pypi=pypi, extras=extras)
 
 
 def _satisfies(packages: list[Package], specs: list[str]) -> bool:
@@ -182,7 +184,7 @@ def _satisfies(packages: list[Package], specs: list[str]) -> bool:
         return False
 
 
-def write_lock(lock: Lock, folder: Path) -> Path:
+def write_lock(lock: Lockfile, folder: Path) -> Path:
     """One package a line, so that a diff shows what moved."""
 
     def text(value: Any, key: str, indent: str) -> str:

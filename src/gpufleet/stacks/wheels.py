@@ -1,4 +1,4 @@
-"""Built wheels that the workspace keeps, for like hosts that come later."""
+"""Built wheels that the workspace keeps, for identical hosts that come later."""
 
 import os
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent.common import Failure
-from gpufleet.agent.disk import delete, read_record, sha256_file, write_record, write_text
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.disk import delete, read_record, sha256_file, write_record, write_text
 
 RECORD = "wheel.json"
 
@@ -18,7 +18,7 @@ class KeptWheels:
 
     def get(self, key: str) -> tuple[Path, dict[str, Any]] | None:
         """None if it is missing or damaged."""
-        with suppress(Failure, OSError, KeyError, TypeError):
+        with suppress(HostError, OSError, KeyError, TypeError):
             record = read_record(self.folder / key / RECORD) or {}
             path = self.folder / key / Path(record["file"]).name
             if sha256_file(path) == record["sha256"]:
@@ -36,10 +36,10 @@ class KeptWheels:
             delete(draft)
         write_record(draft.with_name(RECORD), file)
 
-    def condemn(self, key: str) -> None:
-        """Its empty folder keeps a like host's copy, which may be as bad, from being taken in its place."""
+    def invalidate(self, key: str) -> None:
+        """Its empty folder keeps an identical host's copy, which may be as bad, from being taken in its place."""
         delete(self.folder / key)
         (self.folder / key).mkdir(parents=True)
 
-    def is_condemned(self, key: str) -> bool:
+    def is_invalidated(self, key: str) -> bool:
         return (self.folder / key).is_dir() and not any((self.folder / key).iterdir())

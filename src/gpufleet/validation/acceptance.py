@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from gpufleet.agent.disk import digest_of
+from gpufleet.agent.core.disk import digest_of
 from gpufleet.plan.model import HostPlan
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
@@ -36,7 +36,7 @@ def basis_of(plan: HostPlan, checks: Collection[str]) -> str:
     snapshot = plan.snapshot
     assert snapshot
     settings = plan.host.settings.model_dump(mode="json", include={"ignore_checks", "thresholds"})
-    placement = [[card.uuid for card in service.cards] for service in plan.services]
+    placement = [[gpu.uuid for gpu in service.gpus] for service in plan.services]
     return digest_of(
         [snapshot.boot, snapshot.driver.version, plan.stack and plan.stack.id, placement, settings, sorted(checks)]
     )

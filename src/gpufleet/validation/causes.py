@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from gpufleet.agent.probe import logs as agent_logs
 from gpufleet.diagnosis import diagnose_text
-from gpufleet.probe.remote import Remote, on_each
+from gpufleet.transport.remote import Remote, on_each
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 
@@ -26,7 +27,7 @@ def with_causes(
 
     def read(name: str) -> Any:
         layout = validation.plan[name].services[0].layout
-        return remotes[name].ask("logs.of_services", timeout, layout=layout, names=sorted(wanted[name]))
+        return remotes[name].call(agent_logs.of_services, timeout)(layout=layout, names=sorted(wanted[name]))
 
     logs = on_each(wanted, read)[0]
 

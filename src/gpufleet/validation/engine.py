@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gpufleet.agent.common import Failure
+from gpufleet.agent.core.common import HostError
 from gpufleet.diagnosis.quoting import mask
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan
-from gpufleet.services.base import Placed, Trial
+from gpufleet.services.base import PlannedService, Trial
 from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
 from gpufleet.validation.groups import odd_ones_out
 from gpufleet.validation.host import Host, Untried
@@ -20,7 +20,7 @@ PREFIX_PARTS = {"stack", "firewall", "services", "release"}
 IGNORED = skip("the inventory ignores it")
 
 # A service or a host's name, and a label.
-TrialKey = tuple[Placed | str, str]
+TrialKey = tuple[PlannedService | str, str]
 
 
 def _ran(host: Host, check: Check) -> Ran:
@@ -35,11 +35,11 @@ class Validation:
     fleet: Fleet
     plan: Plan
     checks: Mapping[str, Check]
-    unreachable: Mapping[str, Failure]
+    unreachable: Mapping[str, HostError]
     results: Mapping[TrialKey, dict[str, Any]]
     trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
     deep: bool = False
-    _outcomes: dict[tuple[str, str, Placed | None], list[Finding]] = field(default_factory=dict)
+    _outcomes: dict[tuple[str, str, PlannedService | None], list[Finding]] = field(default_factory=dict)
 
     @cached_property
     def differences(self) -> dict[str, list[str]]:
@@ -61,7 +61,7 @@ class Validation:
                 found[index] = replace(finding, status="fail", message=message, fix=cause.fix, cause=None, service="")
         return found
 
-    def fault(self, name: str, service: Placed | None, check_ids: Iterable[str]) -> Finding | None:
+    def fault(self, name: str, service: PlannedService | None, check_ids: Iterable[str]) -> Finding | None:
         for check_id in check_ids:
             if check_id == PLAN:
                 outcome = self._refusals(name)
@@ -81,12 +81,12 @@ class Validation:
         refused = {refusal.check for refusal in refusals}
         for check in (check for check in self.checks.values() if check.id in selected and check.id not in refused):
             services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
-            subjects: list[Placed | None] = [*services, None] if check.on_host else [*services]
+            subjects: list[PlannedService | None] = [*services, None] if check.on_host else [*services]
             found = [finding for subject in subjects for finding in self._outcome(name, check, subject)]
             yield from dict.fromkeys(found or self._label(name, check.id, [skip("the host has no such service")]))
 
     def _label(
-        self, name: str, check_id: str, findings: Iterable[Finding], service: Placed | None = None
+        self, name: str, check_id: str, findings: Iterable[Finding], service: PlannedService | None = None
     ) -> list[Finding]:
         if check_id in self.fleet.hosts[name].settings.ignore_checks:
             findings = [IGNORED]
@@ -114,7 +114,7 @@ class Validation:
             found += self._label(name, problem.check, [blocked(cause) if cause else own])
         return found
 
-    def _outcome(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
+    def _outcome(self, name: str, check: Check, service: PlannedService | None) -> list[Finding]:
         if self.plan[name].problems and (refusals := self._refusals(name, check.id)):
             return refusals
         key = (name, check.id, service)
@@ -122,7 +122,7 @@ class Validation:
             self._outcomes[key] = self._label(name, check.id, self._run(name, check, service), service)
         return self._outcomes[key]
 
-    def _run(self, name: str, check: Check, service: Placed | None) -> list[Finding]:
+    def _run(self, name: str, check: Check, service: PlannedService | None) -> list[Finding]:
         plan = self.plan[name]
         if plan.host.settings.maintenance:
             return [skip("the host is in maintenance")]
@@ -143,7 +143,7 @@ class Validation:
             return [unknown("its plan is unknown, since the GPUs could not be read")]
         for part in check.reads:
             if error := plan.snapshot.errors.get(part):
-                fix = "Try again with a longer --timeout." if error.startswith("no result within") else "Mend that."
+                fix = "Try again with a longer --timeout." if error.startswith("no result within") else "Fix that."
                 return [unknown(f"the probe could not read its {part}: {error}", fix)]
 
         function = check.on_service if service else check.on_host

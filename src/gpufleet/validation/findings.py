@@ -9,9 +9,9 @@ Status = Literal["fail", "unknown", "warn", "pass", "skip"]
 
 @dataclass(frozen=True)
 class Repair:
-    """A safe way to mend a failure."""
+    """A safe way to fix a failure."""
 
-    action: Literal["unlock", "mend", "restore", "rebuild stack", "rebuild ops", "restart"]
+    action: Literal["unlock", "fix", "restore", "rebuild stack", "rebuild ops", "restart"]
     target: str = ""
     """The lock's path, or the service's name."""
 
@@ -28,7 +28,7 @@ class Finding:
     service: str = ""
     repair: Repair | None = None
 
-    def mended_by(self, repair: Repair) -> "Finding":
+    def with_repair(self, repair: Repair) -> "Finding":
         return replace(self, repair=repair)
 
     def to_json(self) -> dict[str, str]:

@@ -14,9 +14,9 @@ def _traits(host: HostPlan) -> dict[str, str]:
     driver, stack, torch = host.snapshot.driver, host.snapshot.stack, host.snapshot.runtime.torch
     if host.on_gpus:
         found["driver"] = driver.version
-    if host.on_gpus and driver.cards == driver.working_cards:
-        kinds = Counter(card.name for card in host.own_cards)
-        found["cards"] = " and ".join(f"{count} x {name}" for name, count in sorted(kinds.items()))
+    if host.on_gpus and driver.gpus == driver.working_gpus:
+        kinds = Counter(gpu.name for gpu in host.own_gpus)
+        found["gpus"] = " and ".join(f"{count} x {name}" for name, count in sorted(kinds.items()))
     if stack:
         found["stack"] = stack.name
     elif torch:
@@ -29,7 +29,7 @@ def odd_ones_out(fleet: Fleet, plan: Plan) -> dict[str, list[str]]:
     traits = {name: _traits(host) for name, host in plan.items()}
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for group, names in fleet.groups.items():
-        for trait in ("driver", "cards", "stack", "torch"):
+        for trait in ("driver", "gpus", "stack", "torch"):
             values = {name: traits[name][trait] for name in names if trait in traits[name]}
             if len(values) < 2:
                 continue

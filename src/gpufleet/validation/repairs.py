@@ -1,8 +1,8 @@
-"""Which of a validation's failures can be mended safely, and how."""
+"""Which of a validation's failures can be fixed safely, and how."""
 
 from dataclasses import dataclass, field
 
-from gpufleet.agent.disk import digest_of
+from gpufleet.agent.core.disk import digest_of
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.model import HostPlan
 from gpufleet.validation.engine import Validation
@@ -21,7 +21,7 @@ class HostRepairs:
     doubts: list[Finding] = field(default_factory=list)
     """The locks that may or may not be stale."""
     withheld: str | None = None
-    """Why what a deploy would mend is left."""
+    """Why what a deploy would fix is left."""
 
 
 def _has_new_firewall(changes: Changes) -> bool:
@@ -30,7 +30,7 @@ def _has_new_firewall(changes: Changes) -> bool:
 
 
 def _has_new_settings(changes: Changes) -> bool:
-    """Whether a deploy would do more than put back what was deployed. New cards or a new CPU only change the ops."""
+    """Whether a deploy would do more than put back what was deployed. New GPUs or a new CPU only change the ops."""
     snapshot, stack, release = changes.snapshot, changes.stack, changes.plan.release
     if not release:
         return True
@@ -63,7 +63,7 @@ def _has_new_settings(changes: Changes) -> bool:
 
 def _why_no_deploy(changes: Changes | None) -> str | None:
     if changes is None or _has_new_settings(changes):
-        return "the inventory, the cards or gpufleet changed since the deploy, which is for `invoke deploy` to apply"
+        return "the inventory, the GPUs or gpufleet changed since the deploy, which is for `invoke deploy` to apply"
     return next((problem.message for problem in [*changes.refusals(), *changes.missing_inputs()]), None)
 
 
@@ -95,7 +95,7 @@ def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> 
             found.restarts += _waiters(plan, repair.target, findings)
         elif repair is None or not plan.host.deployed:
             found.left.append(finding)
-        elif repair.action == "mend":
+        elif repair.action == "fix":
             found.records.append(finding.message)
         elif repair.action == "restart":
             found.restarts.append(repair.target)
@@ -107,7 +107,7 @@ def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> 
     found.doubts = [one for one in findings if one.status == "unknown" and one.check == "extensions.locks"]
 
     found.steps = [f"remove the stale lock {path}" for path in found.locks]
-    found.steps += [f"mend its records: {message}" for message in found.records]
+    found.steps += [f"fix its records: {message}" for message in found.records]
     if rebuilding := sorted(found.deploying - {"restore"}):
         found.steps += [f"{action.replace(' ', ' the ')}, and restart the services" for action in rebuilding]
         found.restarts = []

@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from gpufleet.agent.common import Failure
+from gpufleet.agent import trials as agent_trials
+from gpufleet.agent.core.common import HostError
 from gpufleet.agent.trials import GRACE_SECONDS
 from gpufleet.fleet.fleet import Fleet, InventoryError
-from gpufleet.fleet.host import Mistake
+from gpufleet.fleet.host import InventoryIssue
 from gpufleet.graphs import reached
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.commits import CHECK as COMMITS
 from gpufleet.plan.model import Plan
-from gpufleet.probe.remote import Remote, on_each
-from gpufleet.probe.replicas import survey_replicas
-from gpufleet.probe.survey import survey
-from gpufleet.services.base import Placed, Trial
+from gpufleet.services.base import PlannedService, Trial
 from gpufleet.settings import Invalid
+from gpufleet.transport.remote import Remote, on_each
+from gpufleet.transport.replicas import collect_replicas
+from gpufleet.transport.snapshots import collect_snapshots
 from gpufleet.validation.causes import with_causes
 from gpufleet.validation.deep import deep_rounds
 from gpufleet.validation.engine import Validation
@@ -24,35 +25,35 @@ from gpufleet.validation.findings import Finding
 from gpufleet.validation.registry import Check
 
 Key = TypeVar("Key")
-ServiceTrials = dict[tuple[Placed, str], Trial]
+ServiceTrials = dict[tuple[PlannedService, str], Trial]
 # Only these need the deep probe, which reads every file of the stack and the models.
 CHECKSUMMED = {"stack.packages", "extensions.abi", "model.files"}
 
 
-def _asked(service: Placed, hosts: Collection[str], selected: Collection[str]) -> set[str]:
+def _asked(service: PlannedService, hosts: Collection[str], selected: Collection[str]) -> set[str]:
     """A worker outside the limit is tried too, so that its fault is not blamed on the API that calls it."""
-    readers = [one for one in [service, *service.callers] if one.host in hosts]
+    readers = [one for one in [service, *service.clients] if one.host in hosts]
     wanted = {check for one in readers for check in selected if check not in one.ignored}
     return wanted.difference(service.ignored)
 
 
-def _is_read(service: Placed, trial: Trial) -> bool:
+def _is_read(service: PlannedService, trial: Trial) -> bool:
     return any(check not in one.ignored for one in [service, *trial.also_for] for check in trial.checks)
 
 
-def _of_services(plan: Plan, trials_of: Callable[[Placed], dict[str, Trial]]) -> ServiceTrials:
+def _of_services(plan: Plan, trials_of: Callable[[PlannedService], dict[str, Trial]]) -> ServiceTrials:
     found: ServiceTrials = {}
     for service in (service for host in plan.values() for service in host.services if service.examined):
         try:
             trials = trials_of(service)
         except Invalid as error:
-            raise InventoryError([Mistake(service.host, service.name, str(error), error.fix)]) from None
+            raise InventoryError([InventoryIssue(service.host, service.name, str(error), error.fix)]) from None
         found |= {(service, label): trial for label, trial in trials.items() if plan[trial.on].snapshot}
     return found
 
 
 def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -> ServiceTrials:
-    def trials_of(service: Placed) -> dict[str, Trial]:
+    def trials_of(service: PlannedService) -> dict[str, Trial]:
         looks = {label: trial for label, trial in service.spec.trials(service).items() if _is_read(service, trial)}
         return looks | service.spec.model_trials(service, _asked(service, hosts, selected))
 
@@ -62,7 +63,7 @@ def plan_trials(plan: Plan, hosts: Collection[str], selected: Collection[str]) -
 def later_trials(
     plan: Plan, hosts: Collection[str], selected: Collection[str], results: Mapping[Any, dict[str, Any]]
 ) -> ServiceTrials:
-    def trials_of(service: Placed) -> dict[str, Trial]:
+    def trials_of(service: PlannedService) -> dict[str, Trial]:
         asked = _asked(service, hosts, selected) if service.host in hosts else set()
         return service.spec.later_trials(service, asked, lambda other, label: results.get((other, label)))
 
@@ -85,7 +86,7 @@ def site_commands(
 
 def run_trials(
     remotes: Mapping[str, Remote], trials: Mapping[Key, Trial], timeout: float
-) -> tuple[dict[Key, dict[str, Any]], dict[str, Failure]]:
+) -> tuple[dict[Key, dict[str, Any]], dict[str, HostError]]:
     """One command on each host that has something to try."""
     keys = list(trials)
     by_host: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -94,7 +95,7 @@ def run_trials(
 
     def attempt(name: str) -> Any:
         longest = max(trial["timeout"] for trial in by_host[name].values())
-        return remotes[name].ask("trials.run", longest + GRACE_SECONDS + timeout, trials=by_host[name])
+        return remotes[name].call(agent_trials.run, longest + GRACE_SECONDS + timeout)(trials=by_host[name])
 
     replies, failures = on_each(by_host, attempt)
     return {keys[int(index)]: result for reply in replies.values() for index, result in reply.items()}, failures
@@ -113,13 +114,13 @@ def validate(
     checksummed = CHECKSUMMED & set(selected) if deep else set()
     thorough = [name for name in hosts if checksummed.difference(fleet.hosts[name].settings.ignore_checks)]
     names = fleet.with_peers(hosts)
-    snapshots, unreachable = survey(fleet, remotes, names, timeout, deep=thorough, validated=hosts)
+    snapshots, unreachable = collect_snapshots(fleet, remotes, names, timeout, deep=thorough, validated=hosts)
     compared = {
         name: snapshots[name]
         for name in hosts
         if name in snapshots and COMMITS in selected and COMMITS not in fleet.hosts[name].settings.ignore_checks
     }
-    plan = make_plan(fleet, snapshots, survey_replicas(fleet, remotes, compared, names, timeout, to_compare=True))
+    plan = make_plan(fleet, snapshots, collect_replicas(fleet, remotes, compared, names, timeout, to_compare=True))
     commands: dict[Any, Trial] = site_commands(plan, hosts, checks, deep, selected)
     results: dict[Any, dict[str, Any]] = {}
     made: dict[Any, Trial] = {}

@@ -51,7 +51,7 @@ def show_in_driver(mib):
     atexit.register(path.write_text, idle)
 
 
-def mend_torch(torch):
+def fix_torch(torch):
     count = len(gpus())
 
     def on_cpu(value):
@@ -96,7 +96,7 @@ def mend_torch(torch):
     Devices().__enter__()
 
 
-def mend_extensions(module):
+def fix_extensions(module):
     def load(name, sources, extra_cflags, real=module.load):
         assert "kernel.cu" in sources and os.environ["TORCH_CUDA_ARCH_LIST"]
         return real(name, ["binding.cpp"], extra_cflags=[flag for flag in extra_cflags if flag != "-DON_GPU"])
@@ -104,20 +104,20 @@ def mend_extensions(module):
     replace(module, "load", load)
 
 
-def mend_adam(module):
+def fix_adam(module):
     module.FusedAdam = module.DeepSpeedCPUAdam
 
 
-MENDS = {"torch": mend_torch, "torch.utils.cpp_extension": mend_extensions, "deepspeed.ops.adam": mend_adam}
+MENDS = {"torch": fix_torch, "torch.utils.cpp_extension": fix_extensions, "deepspeed.ops.adam": fix_adam}
 
 
 class Finder:
     def find_spec(self, name, path, target=None):
-        mend = MENDS.get(name)
-        spec = mend and importlib.machinery.PathFinder.find_spec(name, path)
+        fix = MENDS.get(name)
+        spec = fix and importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), mend(module))
+            spec.loader.exec_module = lambda module: (execute(module), fix(module))
         return spec
 
 

@@ -11,8 +11,8 @@ import threading
 import time
 from contextlib import suppress
 
-from ..common import Failure, Json
-from ..runtime import run_as_service
+from ..core.common import HostError, Json
+from ..probe.runtime import run_as_service
 from .compute import devices, only
 
 CALL_SECONDS = 3
@@ -58,7 +58,7 @@ def all_reduce(
         seconds, env = timeout - 2 * LINK_SECONDS, {**env, **only([uuid] if uuid else [])}
         try:
             (result,) = run_as_service(runtime, "all_reduce", arguments, seconds, env)["ranks"]
-        except Failure as failure:
+        except HostError as failure:
             result = {"stage": "start", "fault": failure.message}
         if result["stage"] == "sum":
             return {**result, "unreached": []}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..common import Json
-from ..runtime import run_as_service
+from ..core.common import Json
+from ..probe.runtime import run_as_service
 
 
 def only(uuids: list[str]) -> dict[str, str]:
@@ -15,12 +15,12 @@ def devices(uuids: list[str]) -> list[str]:
     return [f"cuda:{place}" for place in range(len(uuids))]
 
 
-def cards(runtime: Json, test: str, uuids: list[str], timeout: float) -> Json:
-    return run_as_service(runtime, "cards", {"test": test, "devices": devices(uuids)}, timeout, only(uuids))
+def gpus(runtime: Json, test: str, uuids: list[str], timeout: float) -> Json:
+    return run_as_service(runtime, "gpus", {"test": test, "devices": devices(uuids)}, timeout, only(uuids))
 
 
 def extension(runtime: Json, op: str, uuid: str | None, architectures: list[str], timeout: float) -> Json:
-    """For the CPU without `architectures`. With them and no card, it is built and loaded, but not run."""
+    """For the CPU without `architectures`. With them and no GPU, it is built and loaded, but not run."""
     arguments = {
         "device": "cuda" if uuid else None if architectures else "cpu",
         "on_gpu": bool(architectures),

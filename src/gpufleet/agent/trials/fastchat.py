@@ -8,9 +8,9 @@ import time
 from difflib import get_close_matches
 from typing import Iterator
 
-from .. import trust
-from ..common import Failure, Json, run_script
-from ..processes import is_busy
+from ..core import trust
+from ..core.common import HostError, Json, run_script
+from ..core.processes import is_busy
 from .web import CALL_SECONDS, LIMIT, TOKENS, Silent, answers, fetch, opened, parse, refusal
 
 # Workers come back to a restarted controller at their next heartbeat, which the plan sets well below this.
@@ -19,7 +19,7 @@ REJOIN_SECONDS = 15
 API_PAGE = "/api/v1/chat/completions"
 
 
-class ModelError(Failure):
+class ModelError(HostError):
     """FastChat sends a model's errors under HTTP 200."""
 
 
@@ -33,7 +33,7 @@ def template(python: str, name: str, timeout: float) -> Json:
     if name not in names:
         nearest = get_close_matches(name, names, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(names)}."
-        raise Failure(f"FastChat has no conv_template {name!r}. {hint}")
+        raise HostError(f"FastChat has no conv_template {name!r}. {hint}")
     return {}
 
 
@@ -44,7 +44,7 @@ def controller(url: str, timeout: float) -> Json:
 def status(url: str, timeout: float) -> Json:
     found = _post(f"{url}/worker_get_status", timeout)
     if not isinstance(found, dict) or "model_names" not in found:
-        raise Failure(f"{url} gave no worker's status, so another program may have the port")
+        raise HostError(f"{url} gave no worker's status, so another program may have the port")
     return found
 
 
@@ -71,7 +71,7 @@ def registry(url: str, expected: list[str], timeout: float) -> Json:
 def reaches_controller(url: str, timeout: float) -> Json:
     try:
         controller(url, timeout)
-    except Failure as failure:
+    except HostError as failure:
         # A controller starts in seconds, so there is no use in waiting as long as for a model.
         return {"error": f"its controller cannot be reached: {failure.message}", "patience": 60}
     return {}
@@ -85,7 +85,7 @@ def joined(url: str, controller_url: str, timeout: float) -> Json:
     listed = registry(controller_url, [], timeout)
     models = worker(url, timeout)["models"]
     if not (set(models) <= set(listed["models"]) if listed["workers"] is None else url in listed["workers"]):
-        raise Failure("its controller does not list it")
+        raise HostError("its controller does not list it")
     return {}
 
 
@@ -120,7 +120,7 @@ def generate(url: str, prompt: str, timeout: float, pid: int | None = None) -> J
                 raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
             for event in map(_event, _frames(response, b"\0", deadline)):
                 text, finish = event["text"], event.get("finish_reason")
-    except Failure as failure:
+    except HostError as failure:
         return {
             **_outcome(text, finish, failure.message),
             "silent": isinstance(failure, Silent),
@@ -138,7 +138,7 @@ def token_of(key: Json | None) -> str | None:
 
 
 def why_not_through(url: str, controller_url: str, model: str, workers: list[str]) -> str | None:
-    """Neither key nor prompt may go to a stranger, be it on the API's port or in the registry, or to a dead worker."""
+    """No key or prompt may go to an unknown process, on the API's port or in the registry, or to a dead worker."""
     try:
         expect_api(url)
         listed = registry(controller_url, workers, REJOIN_SECONDS)
@@ -149,7 +149,7 @@ def why_not_through(url: str, controller_url: str, model: str, workers: list[str
             if address not in workers:
                 return f"the controller might send it to {address}"
             status(address, CALL_SECONDS)
-    except Failure as failure:
+    except HostError as failure:
         return failure.message
     return None
 
@@ -173,6 +173,6 @@ def api_stream(
                     return _outcome(text, finish, None)
                 choice = _event(frame[len(b"data: ") :])["choices"][0]
                 text, finish = text + (choice.get("text") or ""), choice.get("finish_reason") or finish
-    except Failure as failure:
+    except HostError as failure:
         return {**_outcome(text, finish, failure.message), "silent": isinstance(failure, Silent)}
     return _outcome(text, finish, "the stream ended with no [DONE]")

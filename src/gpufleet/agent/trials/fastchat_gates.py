@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..common import Failure, Json
-from ..model_task import EMBED, GENERATE
+from ..core.common import HostError, Json
+from ..probe.model_task import EMBED, GENERATE
 from . import fastchat, fastchat_tasks
-from .judging import is_sane, rubbish, wrong_answer
+from .judging import garbage, is_sane, wrong_answer
 from .web import CALL_SECONDS, Refused, Silent, fetch
 
 CHECKS = {GENERATE: "fastchat.generate", EMBED: "model.embeddings"}
@@ -20,7 +20,7 @@ def _text_fault(result: Json, sample: Json) -> str | None:
         raise Silent(result["error"])
     if result["error"]:
         return f"does not finish a stream: {result['error']}"
-    return None if is_sane(result["text"], sample["expect"]) else rubbish(sample["prompt"], result["text"])
+    return None if is_sane(result["text"], sample["expect"]) else garbage(sample["prompt"], result["text"])
 
 
 def _vector_fault(result: Json) -> str | None:
@@ -45,7 +45,7 @@ def worker(url: str, controller_url: str, flag: str, samples: Json, timeout: flo
     hold = Path(flag)
     try:
         status = fastchat.status(url, CALL_SECONDS)
-    except Failure as failure:
+    except HostError as failure:
         if samples and (isinstance(failure, Refused) or hold.exists()):
             with suppress(OSError):  # a full disk must not stop a rollback
                 hold.touch()
@@ -64,7 +64,7 @@ def worker(url: str, controller_url: str, flag: str, samples: Json, timeout: flo
     if hold.exists():
         hold.unlink()
         joining = {"worker_name": url, "check_heart_beat": True, "worker_status": fastchat.status(url, CALL_SECONDS)}
-        with suppress(Failure):  # `joined` tells of a controller that is away
+        with suppress(HostError):  # `joined` tells of a controller that is away
             fetch(f"{controller_url}/register_worker", CALL_SECONDS, "POST", joining)
     return fastchat.joined(url, controller_url, CALL_SECONDS)
 
@@ -73,7 +73,7 @@ def _shared_task(workers: list[str]) -> str | None:
     """None if one is silent or is a stock worker, or if they differ."""
     try:
         tasks: set[str | None] = {fastchat.status(url, CALL_SECONDS).get("task") for url in workers}
-    except Failure:
+    except HostError:
         return None
     return tasks.pop() if len(tasks) == 1 else None
 
@@ -81,7 +81,7 @@ def _shared_task(workers: list[str]) -> str | None:
 def _answer_rightly(workers: list[str], sample: Json, timeout: float) -> bool:
     try:
         return not any(_worker_fault(url, fastchat.status(url, CALL_SECONDS), sample, timeout) for url in workers)
-    except Failure:
+    except HostError:
         return False
 
 
@@ -121,7 +121,7 @@ def api(url: str, controller_url: str, models: Json, key: Json | None, timeout: 
         verdict: Json = {"patience": 0}
         try:
             fault = _api_fault(url, controller_url, key, route, task, sample)
-        except Failure as failure:
+        except HostError as failure:
             fault, verdict = f"fails: {failure.message}", {} if isinstance(failure, Silent) else verdict
         if fault is None:
             tried.add(task)

@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import model_task, processes, trust
-from ..common import Json
+from ..core import processes, trust
+from ..core.common import Json
+from ..probe import model_task
 
 DEFAULT_SLOTS = 5
 

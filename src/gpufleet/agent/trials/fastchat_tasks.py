@@ -6,9 +6,9 @@ import time
 from typing import Any, Callable
 from urllib.parse import urlsplit
 
-from ..common import Failure, Json
-from ..model_task import EMBED, GENERATE
-from ..processes import is_busy
+from ..core.common import HostError, Json
+from ..core.processes import is_busy
+from ..probe.model_task import EMBED, GENERATE
 from . import fastchat
 from .fastchat_stock import StockWorker
 from .judging import judge_vectors
@@ -24,7 +24,7 @@ def _is_idle(url: str, worker: StockWorker) -> Json:
         if time.monotonic() > deadline:
             pid = worker.process.get("pid")
             if queued >= worker.slots and pid and not is_busy(pid):
-                raise Failure(f"all {worker.slots} of its slots are taken, and it computes nothing")
+                raise HostError(f"all {worker.slots} of its slots are taken, and it computes nothing")
             return {
                 "untried": f"{queued} of its slots are in use or lost, and a stock worker is tried only when idle",
                 "fix": "Validate when it has no requests. If it has none now, restart it.",

@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any, Sequence
 
-from ..common import Json
+from ..core.common import Json
 
 # Half precision on a GPU repeats to about four digits.
 REPEAT_COSINE = 0.999
@@ -15,19 +15,19 @@ PROMPT_SHOWN = 200
 
 
 def is_sane(text: str, expect: str) -> bool:
-    """NaN weights and broken copies between cards give one token over and over, or no letters at all."""
+    """NaN weights and broken copies between GPUs give one token over and over, or no letters at all."""
     squeezed = "".join(text.split())
     repeats = re.fullmatch(r"(.{1,20}?)\1{5,}", squeezed)
     return bool(re.search(r"[^\W_]", squeezed)) and not repeats and expect in text
 
 
-def rubbish(prompt: str, text: str) -> str:
+def garbage(prompt: str, text: str) -> str:
     end = prompt if len(prompt) <= PROMPT_SHOWN else f"...{prompt[-PROMPT_SHOWN:]}"
-    return f"answers with rubbish: {end!r} was continued with {text!r}"
+    return f"answers with garbage: {end!r} was continued with {text!r}"
 
 
 def wrong_answer(error: str, check: str) -> Json:
-    """For a gate. Waiting would not mend it."""
+    """For a gate. Waiting would not fix it."""
     advice = f'If this model is right to, give it its own `sample`, or add "{check}" to ignore_checks'
     return {"error": f"{error}. {advice}", "patience": 0}
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..common import Failure, Json
-from .judging import is_sane, rubbish, wrong_answer
+from ..core.common import HostError, Json
+from .judging import garbage, is_sane, wrong_answer
 from .web import CALL_SECONDS, TOKENS, answers, fetch, parse
 
 
@@ -13,9 +13,9 @@ def generate(url: str, prompt: str, timeout: float) -> Json:
     try:
         text, finish = reply[0]["generated_text"], reply[0]["finish_reason"]
     except (LookupError, TypeError):
-        raise Failure(f"{url} gave no generated text: {str(reply)[:200]}") from None
+        raise HostError(f"{url} gave no generated text: {str(reply)[:200]}") from None
     if finish not in ("stop", "length"):
-        raise Failure(f"the generation ended with {finish!r}, after {text!r}")
+        raise HostError(f"the generation ended with {finish!r}, after {text!r}")
     return {"text": text}
 
 
@@ -28,4 +28,4 @@ def examine(url: str, health_url: str, prompt: str, timeout: float) -> Json:
 def ready(url: str, prompt: str, expect: str, timeout: float) -> Json:
     """An error is tried again, since the gateway is up before its ranks."""
     text = generate(url, prompt, timeout)["text"]
-    return {} if is_sane(text, expect) else wrong_answer(f"it {rubbish(prompt, text)}", "mii.generate")
+    return {} if is_sane(text, expect) else wrong_answer(f"it {garbage(prompt, text)}", "mii.generate")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..common import Exited, Json
-from ..common import run as run_program
+from ..core.common import Exited, Json
+from ..core.common import run as run_program
 
 OUTPUT_LIMIT = 64 << 10
 

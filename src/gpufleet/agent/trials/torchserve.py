@@ -10,8 +10,8 @@ import time
 from itertools import islice
 from typing import Any
 
-from .. import trust
-from ..common import Failure, Json, run
+from ..core import trust
+from ..core.common import HostError, Json, run
 from .judging import holds_nan
 from .web import fetch, parse, refusal
 
@@ -57,7 +57,7 @@ class _Client:
         raise _KeyRefused(f"it refuses the {kind} key in {self.key_file}" if self._keys() else "its key cannot be read")
 
 
-class _KeyRefused(Failure):
+class _KeyRefused(HostError):
     pass
 
 
@@ -84,7 +84,7 @@ def _predict(client: _Client, url: str, sample: Json) -> Json:
         status, text = client.call("inference", url, sample["timeout"], "POST", body)
     except _KeyRefused:
         raise
-    except Failure as failure:
+    except HostError as failure:
         return {"error": failure.message}
     if status != 200:
         return {"error": refusal(url, status, text).message}
@@ -122,17 +122,17 @@ def ready(samples: Json, **arguments: Any) -> Json:
     if found.get("expired"):  # so it has run for long, and may not be asked without a renewal
         return {}
     if found["key_refused"]:
-        raise Failure(found["key_refused"])
+        raise HostError(found["key_refused"])
     for name, model in found["models"].items():
         if not model["registered"]:  # archives are read before the ports open, so this will not change
             return {"error": f"TorchServe could not read the archive of {name}", "patience": 0}
         if model["workers"].count("READY") < max(1, model["wanted"]):
-            raise Failure(f"the workers of {name} are not READY")
+            raise HostError(f"the workers of {name} are not READY")
     models = examine(samples=samples, **arguments)["models"]
     for name in (name for name in samples if samples[name]):
         prediction = models.get(name, {}).get("prediction")
         if prediction is None:
-            raise Failure(f"the sample of {name} could not be tried")
+            raise HostError(f"the sample of {name} could not be tried")
         if prediction["error"]:
             return {"error": f"{name} fails its sample: {prediction['error']}", "patience": 0}
     return {}
@@ -148,7 +148,7 @@ def java(program: str, timeout: float, found: bool = False) -> Json:
     output = run([program, "-XX:-UsePerfData", "-version"], timeout, found=found)
     version = re.search(r'version "(?:1\.)?(\d+)', output)
     if version is None:
-        raise Failure(f"{program} names no version")
+        raise HostError(f"{program} names no version")
     return {"major": int(version.group(1))}
 
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 from urllib.parse import urlsplit
 
-from ..common import Failure, Json
-from ..layout import SERVICE_VARIABLE
-from ..processes import listeners
+from ..core.common import HostError, Json
+from ..core.layout import SERVICE_VARIABLE
+from ..core.processes import listeners
 
 CALL_SECONDS = 5
 # How many a trial asks a language model for.
@@ -19,11 +19,11 @@ TOKENS = 12
 LIMIT = 4 << 20
 
 
-class Refused(Failure):
+class Refused(HostError):
     """Nothing listens there."""
 
 
-class Silent(Failure):
+class Silent(HostError):
     """It took the call, and did not answer in time."""
 
 
@@ -41,18 +41,18 @@ def opened(
         try:
             connection.connect()
         except socket.timeout:
-            raise Failure(
+            raise HostError(
                 f"no connection to {parts.netloc} within {timeout:.0f} s, as if a firewall drops it"
             ) from None
         except OSError as error:
-            kind = Refused if isinstance(error, ConnectionRefusedError) else Failure
+            kind = Refused if isinstance(error, ConnectionRefusedError) else HostError
             raise kind(f"no connection to {parts.netloc}: {error.strerror or error}") from None
         connection.request(method, f"{parts.path}?{parts.query}".rstrip("?"), body, headers)
         yield connection.getresponse()
     except socket.timeout:
         raise Silent(f"{parts.netloc} took the call, then was silent for {timeout:.0f} s") from None
     except (OSError, http.client.HTTPException) as error:
-        raise Failure(f"the connection to {parts.netloc} broke off ({type(error).__name__})") from None
+        raise HostError(f"the connection to {parts.netloc} broke off ({type(error).__name__})") from None
     finally:
         connection.close()
 
@@ -62,8 +62,8 @@ def fetch(url: str, timeout: float, method: str = "GET", body: Any = None, token
         return response.status, response.read(LIMIT).decode(errors="replace")
 
 
-def refusal(url: str, status: int, text: str) -> Failure:
-    return Failure(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
+def refusal(url: str, status: int, text: str) -> HostError:
+    return HostError(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
 
 
 def parse(url: str, status: int, text: str) -> Any:
@@ -72,7 +72,7 @@ def parse(url: str, status: int, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        raise Failure(f"{url} gave no JSON, so another program may have the port") from None
+        raise HostError(f"{url} gave no JSON, so another program may have the port") from None
 
 
 def answers(url: str, timeout: float, statuses: list[int]) -> Json:
@@ -84,5 +84,5 @@ def answers(url: str, timeout: float, statuses: list[int]) -> Json:
 
 def listening(work: str, timeout: float) -> Json:
     if not any((listener.get("env") or {}).get(SERVICE_VARIABLE) == work for listener in listeners()):
-        raise Failure("it listens on no port")
+        raise HostError("it listens on no port")
     return {}

@@ -1,0 +1,1 @@
+"""Changes a host: installs, activates, drains, repairs and removes."""

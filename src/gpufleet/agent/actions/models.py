@@ -1,0 +1,222 @@
+"""Putting hub models and TorchServe archives on a host."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Iterator, Mapping
+
+from ..core import trust
+from ..core.common import PROGRESS_SECONDS, SYSTEM_PATH, HostError, Json, mask_credentials, run, run_script, say
+from ..core.disk import delete, link_or_copy, sha256_file, write_record, write_text
+from ..core.layout import Layout, stack_environment
+from ..core.model_manifest import MANIFEST, is_inside
+from ..probe.model_files import archive_fault, checksum, inspect_download
+from .claim import changing
+from .lifecycle import outdate
+from .sources import Sources
+from .store import path_in
+
+DOWNLOAD_SECONDS = 12 * 3600
+RESOLVE_SECONDS = 120
+
+
+def _ask_hub(python: str | Path, model: str, revision: str, folder: Path | None, env: Mapping[str, str]) -> Json:
+    token_file = Path(os.path.expanduser(env.get("HF_HOME", "~/.cache/huggingface"))) / "token"
+    home = {"HF_TOKEN_PATH": env.get("HF_TOKEN_PATH", str(token_file))}
+    home["HF_HOME"] = str(folder / ".cache") if folder else env["TMPDIR"]
+    env = {"PATH": SYSTEM_PATH, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONNOUSERSITE": "1", **env, **home}
+    arguments = {"model": model, "revision": revision, "folder": folder and str(folder)}
+    token = env.pop("HF_TOKEN", "")
+    options = {"env": env, "cwd": Path("/"), "stdin": token, "doing": f"downloading {model}" if folder else ""}
+    result = run_script(python, "hub", arguments, DOWNLOAD_SECONDS if folder else RESOLVE_SECONDS, **options)
+    if "error" in result:
+        error = result["error"].replace(token, "***") if token else result["error"]
+        raise HostError(
+            mask_credentials(f"cannot download {model} at {revision}: {error}"),
+            "Check `model` and `revision`. A gated model needs `hub_token`; a host without internet needs a `bundle`.",
+        )
+    return result
+
+
+def _hub_env(layout: Layout, sources: Json) -> dict[str, str]:
+    return {**Sources(**sources).env, "TMPDIR": str(layout.scratch)}
+
+
+def resolve(layout: Layout, stack: str, model: str, revision: str, sources: Json) -> str:
+    """The commit that a branch or tag stands for now."""
+    with changing(layout):
+        python = layout.stacks / stack / "bin/python"
+        return str(_ask_hub(python, model, revision, None, _hub_env(layout, sources))["commit"])
+
+
+def fetch(python: str | Path, model: str, revision: str, folder: Path, env: Mapping[str, str]) -> Json:
+    """Download a model into `folder`, resuming what is there, and return its manifest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    result = _ask_hub(python, model, revision, folder, env)
+    delete(folder / ".cache")
+    files = {
+        name: {"size": (folder / name).stat().st_size, "sha256": sha256_file(folder / name)} for name in result["files"]
+    }
+    return {"model": model, "revision": revision, "commit": result["commit"], "files": files}
+
+
+def as_stored(manifest: Json) -> list[Json]:
+    """A model's files as a store names them: by content alone, since two paths may hold the same bytes."""
+    return [{**entry, "file": "blob", "path": name} for name, entry in manifest["files"].items()]
+
+
+@contextmanager
+def _turn(folder: Path) -> Iterator[Path]:
+    """Hosts may share models_dir. One fetches a model, and the others wait for it. It yields the path to write to."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with trust.own_folder(folder) as home, open(os.open(home / ".lock", flags, 0o644), "w") as lock:
+        for waited in range(DOWNLOAD_SECONDS):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waited % PROGRESS_SECONDS == 0:
+                    say(f"waiting for another host to fill {folder}")
+                time.sleep(1)
+            else:
+                yield home
+                return
+    raise HostError(f"another host still holds {folder}/.lock")
+
+
+def _unpack(layout: Layout, manifest: Json, draft: Path) -> None:
+    delete(draft)
+    for file in as_stored(manifest):
+        if not is_inside(file["path"]):
+            raise HostError(f"the bundle names a file outside {manifest['model']}: {file['path']}")
+        link_or_copy(path_in(layout.files, file), draft / file["path"])
+
+
+def _refuse_other_files(folder: Path, manifest: Json) -> None:
+    """With its commit lost, only its files can tell whether the model would move."""
+    for name, entry in manifest["files"].items():
+        if (folder / name).is_file() and checksum(folder / name) != entry["sha256"]:
+            raise HostError(
+                f"the commit of {folder} is no longer recorded, and its {name} is not that of {manifest['commit']}",
+                f"Set `revision` to the commit to serve, or delete {folder.parent} to take this one.",
+            )
+
+
+def _put_in_place(draft: Path, folder: Path, manifest: Json) -> None:
+    """File by file, so that what else is in the folder stays. With the manifest first, a rerun finds what it lacks."""
+    write_record(draft.parent / MANIFEST, manifest)
+    for name in manifest["files"]:
+        with trust.own_folder((folder / name).parent) as place:
+            os.replace(draft / name, place / Path(name).name)
+    delete(draft)
+
+
+def install(
+    layout: Layout,
+    stack: str,
+    model: str,
+    revision: str,
+    manifest: Json | None,
+    sources: Json | None,
+    users: list[str],
+    commit: str | None = None,
+) -> None:
+    """Install a hub model at `commit`: from the uploaded files that `manifest` lists, or else from `sources`.
+
+    A host that has recorded a commit never gets another for the same revision.
+    """
+    folder = layout.model(model, revision)
+    uploads = as_stored(manifest) if manifest else []
+    with changing(layout), _turn(folder.parent) as home:
+        state = inspect_download(layout, model, revision, deep=True)
+        recorded, offered = state["commit"], manifest["commit"] if manifest else commit
+        if recorded and offered and offered != recorded:
+            message = f"{model}@{revision} is at commit {recorded} on this host, and would get {offered}"
+            raise HostError(message, "Set `revision` to the commit to serve.")
+        if state["fault"] and not state["replace"]:
+            raise HostError(state["fault"], "Move it away, or choose another `models_dir`.")
+        if state["fault"]:
+            draft = home / ".partial"
+            if manifest:
+                _unpack(layout, manifest, draft)
+            else:
+                assert sources
+                python, wanted = layout.stacks / stack / "bin/python", recorded or commit or revision
+                manifest = {**fetch(python, model, wanted, draft, _hub_env(layout, sources)), "revision": revision}
+            if not recorded:
+                _refuse_other_files(folder, manifest)
+            _put_in_place(draft, folder, manifest)
+            say(f"{model} is in place, at commit {manifest['commit']}")
+        outdate(layout, users)
+        for file in uploads:
+            delete(path_in(layout.files, file).parent)
+
+
+def install_archive(layout: Layout, stack: str, archive: Json, users: list[str]) -> None:
+    """Put a .mar in the model store: the uploaded one, or one built from its uploaded parts."""
+    with changing(layout):
+        draft = layout.scratch / archive["file"]
+        recipe = archive["recipe"]
+        if recipe is None:
+            link_or_copy(path_in(layout.files, archive["parts"][0]), draft)
+        else:
+            with ExitStack() as held:
+                _build_archive(layout, layout.stacks / stack, archive, draft, held)
+        fault = archive_fault(draft, deep=False)
+        if fault:
+            raise HostError(f"the archive of {archive['name']} {fault}", "Build it again with torch-model-archiver.")
+        outdate(layout, users)
+        layout.archives.mkdir(exist_ok=True)
+        os.replace(draft, layout.archives / archive["file"])
+        for part in archive["parts"]:
+            delete(path_in(layout.files, part).parent)
+
+
+def _link_model(folder: Path, links: Path, held: ExitStack) -> None:
+    """The archiver reads with our rights. So a file that others could swap is opened here, and linked as that."""
+    if not folder.is_dir():
+        raise HostError(f"{folder} is missing", "Fix the files on the host, or correct `model`.")
+    for parent, _, names in os.walk(folder, followlinks=True):
+        for source in (Path(parent, name) for name in names):
+            link = links / source.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if trust.other_writer(source):
+                try:
+                    link.symlink_to(f"/proc/{os.getpid()}/fd/{held.enter_context(trust.opened(source)).fileno()}")
+                except trust.Untrusted as error:
+                    raise HostError(f"{source} is not put in an archive: {error.strerror}", "Remove it.") from None
+            else:
+                link.symlink_to(source)
+
+
+def _build_archive(layout: Layout, stack: Path, archive: Json, draft: Path, held: ExitStack) -> None:
+    recipe = archive["recipe"]
+    # The archiver splits its list of extra files at commas and expands wildcards, so it gets one folder.
+    named, extra, temporary = (layout.scratch / name for name in ("named", "extra", "tmp"))
+    for folder in (named, temporary):
+        folder.mkdir()
+    if recipe["model"]:
+        _link_model(layout.model(**recipe["model"]), extra, held)
+    extra.mkdir(exist_ok=True)
+    for part in archive["parts"]:
+        target = (named if part["path"] in recipe["options"].values() else extra) / part["path"]
+        delete(target)
+        link_or_copy(path_in(layout.files, part), target)
+    options = [f"--{option}={value}" for option, value in recipe["options"].items()]
+    if recipe["config"]:
+        write_text(named / "model-config.yaml", json.dumps(recipe["config"]))
+        options.append("--config-file=model-config.yaml")
+    options += [f"--model-name={archive['name']}", f"--extra-files={extra}", f"--export-path={named}"]
+    run(
+        # Weights hardly compress, and TorchServe unpacks them at every start.
+        [stack / "bin/torch-model-archiver", *options, "--archive-format=zip-store"],
+        3600,
+        env={**stack_environment(stack, "cpu", layout.scratch), "TMPDIR": str(temporary)},
+        cwd=named,
+        doing=f"building the archive of {archive['name']}",
+    )
+    os.replace(named / f"{archive['name']}.mar", draft)

@@ -1,0 +1,137 @@
+"""Making a release current, going back to the one before it, and taking a host out."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ..core import history, records
+from ..core.common import HostError, run_to_the_end, say
+from ..core.disk import delete, read_text, write_text
+from ..core.drafts import FULL
+from ..core.layout import Layout
+from ..core.lease import flocked
+from ..core.prefix import distrust, is_installed
+from ..probe import logs, services
+from ..trials.readiness import Unready
+from . import firewall, lifecycle, removal
+from .activate import Switch, drain
+from .claim import holding
+
+if TYPE_CHECKING:
+    from ..protocol.releases import Health, Release, Secrets
+
+
+def _as_failure(error: Exception) -> HostError:
+    if isinstance(error, OSError) and error.errno in FULL:
+        return HostError(f"there is no room for {error.filename or 'its files'}: {error.strerror}", "Free some disk.")
+    return error if isinstance(error, HostError) else HostError(f"{type(error).__name__}: {error}")
+
+
+def _come_back(layout: Layout, release: Release, secrets: Secrets, covered: list[str]) -> None:
+    try:
+        switch = Switch(layout, release, history.health_or_default(layout, release), secrets)
+        switch.stage(going_back=True)
+        switch.run(covered, give_up_early=False)
+    except Exception as error:
+        failure, seen = _as_failure(error), services.observe(layout)
+        down = [one["name"] for one in release["services"] if one["name"] not in seen or not seen[one["name"]]["pid"]]
+        state = f", and {', '.join(down)} {'are' if down[1:] else 'is'} down" if down else ""
+        raise HostError(
+            f"release {release['id']} does not come back either{state}: {failure.message}", failure.fix
+        ) from None
+
+
+def _try(layout: Layout, switch: Switch, covered: list[str], good: str | None, going_back: bool = False) -> None:
+    """Switch. If the release does not come up, put the good one back, with the secrets that it had."""
+    fallback = history.serving(layout, good) if good != switch.release["id"] else None
+    stored = {
+        name: {key: text for key in keys for text in [read_text(layout.secret(name, key))] if text}
+        for name, keys in switch.secrets.items()
+    }
+    delete(layout.failure)
+    try:
+        switch.stage(going_back)
+    except (HostError, OSError) as error:
+        failure = _as_failure(error)
+        raise HostError(f"{failure.message}. No service was touched", failure.fix) from None
+    try:
+        switch.run(covered, give_up_early=fallback is not None)
+        return
+    except Exception as error:  # whatever it is, the host must not stay half switched
+        failure = _as_failure(error)
+    with suppress(Exception):
+        texts = logs.of_services(layout, failure.names if isinstance(failure, Unready) else [])
+        write_text(layout.failure, records.FAILURE.text({"logs": texts}), 0o600)
+    if fallback is None:
+        raise failure
+    say(f"error: {failure.message}\nrolling back to release {good}")
+    _come_back(layout, fallback, stored, covered)
+    raise HostError(f"release {switch.release['id']} did not come up. It is rolled back, and {good} answers again")
+
+
+def switch(layout: Layout, release: Release, health: Health, secrets: Secrets, covered: list[str], deploy: str) -> None:
+    """It ends on the host, with or without the control machine, in one release or the other."""
+    with holding(layout):
+        run_to_the_end()
+        before = history.read(layout)
+        history.write(layout, before)
+        _try(layout, Switch(layout, release, health, secrets), covered, before["good"])
+        if before["good"] != release["id"]:
+            # Going back to a release that only had the stack would take the services away.
+            good = history.release(layout, before["good"])
+            previous = good["id"] if good and (good["services"] or not release["services"]) else None
+            history.write(layout, {"good": release["id"], "previous": previous, "deploy": deploy})
+        try:
+            removal.prune(layout)
+        except (HostError, OSError) as error:
+            say(f"old releases could not be deleted: {error}")
+        firewall.refresh(layout)
+
+
+def go_back(layout: Layout, covered: list[str]) -> None:
+    """Secrets stay as they are, so that a key that was replaced does not return."""
+    with holding(layout):
+        run_to_the_end()
+        before = history.read(layout)
+        unfinished = before["good"] not in (None, layout.current.resolve().name)
+        release = history.release(layout, before["good" if unfinished else "previous"])
+        if release is None:
+            raise HostError("it has no previous release")
+        back = Switch(layout, release, history.health_or_default(layout, release), {})
+        _try(layout, back, covered, before["good"], going_back=True)
+        if not unfinished:
+            history.write(layout, {**before, "good": release["id"], "previous": None})
+        say(f"release {release['id']} answers again")
+
+
+def failed_logs(layout: Layout) -> dict[str, str]:
+    """Of the services that did not come up in the last switch, from before the rollback."""
+    record = records.read(layout.failure, records.FAILURE)
+    return record["logs"] if record else {}
+
+
+def withdraw(layout: Layout) -> None:
+    """Drain and stop the services, so that they stay down after a reboot too."""
+    with flocked(layout):
+        run_to_the_end()
+        seen = services.observe(layout)
+        drain(history.health_of(layout.current), [name for name in seen if seen[name]["pid"]])
+        lifecycle.stop_all(layout)
+        for name in seen:
+            services.manager(layout, seen[name]["manager"]).disable(name)
+
+
+def remove(layout: Layout) -> None:
+    refusal = distrust(layout)
+    if refusal:
+        raise refusal
+    if not is_installed(layout):  # then the folders there are someone else's
+        return
+    with flocked(layout):
+        lifecycle.stop_all(layout)
+        seen = services.observe(layout)
+        for name in seen:
+            services.manager(layout, seen[name]["manager"]).remove(name)
+        firewall.remove(layout)
+        removal.erase(layout, list(seen))

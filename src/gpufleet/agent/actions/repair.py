@@ -1,0 +1,32 @@
+"""Repairing gpufleet's records on a host."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..core import history, records
+from ..core.common import say
+from ..core.disk import delete, write_text
+from ..core.layout import Layout
+from ..core.lease import flocked
+from ..core.prefix import restored_marker
+from ..probe.state import faults
+
+
+def fix(layout: Layout) -> None:
+    """What the host can work out by itself. The deploy's other steps write the release, stack and firewall anew."""
+    with flocked(layout):
+        for fault in list(faults(layout)):
+            part, path = fault["part"], Path(fault["path"])
+            if part in ("marker", "history", "start", "previous release"):
+                say(f"fixing: {fault['message']}")
+                delete(path)
+            if part == "marker":
+                write_text(path, records.MARKER.text(restored_marker(layout)))
+            elif part == "history":
+                history.write(layout, history.read(layout))
+            elif part == "start":
+                history.note_start(layout, history.services(layout)[path.stem]["digest"], path.stem)
+            elif part == "previous release":
+                say("there is no previous release to go back to now")
+                history.write(layout, {**history.read(layout), "good": layout.current.resolve().name, "previous": None})

@@ -1,0 +1,39 @@
+"""How a service differs from its description. The plan, the deploy and the checks all ask here."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..protocol.releases import SeenService, ServiceEntry
+
+PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
+
+
+def changed_settings(wanted: ServiceEntry, seen: SeenService) -> list[str]:
+    """Differences that a deploy puts right."""
+    if seen["digest"] != wanted["digest"] or seen["manager"] != wanted["manager"]:
+        return ["its settings have changed"]
+    reasons = [f"{name} was edited" for name, text in wanted["files"].items() if seen["files"].get(name) != text]
+    reasons += [f"its {name} has changed" for name in seen["stale_secrets"]]
+    if seen["definition"] != wanted["definition"]:
+        reasons.append(f"its {seen['manager']} file was edited")
+    if seen["outdated"]:
+        reasons.append("it must load its restored packages or models")
+    if not seen["enabled"]:
+        reasons.append("it would not start at boot")
+    # A drop-in is the operator's own: a restart would not undo it.
+    if not seen["overrides"]:
+        reasons += [f"it runs with another {name}" for name in changed_variables(wanted, seen)]
+    return reasons
+
+
+def changed_variables(wanted: ServiceEntry, seen: SeenService) -> list[str]:
+    running = seen["env"] or wanted["env"]
+    return [name for name, value in wanted["env"].items() if running.get(name) != value]
+
+
+def reasons_to_start(wanted: ServiceEntry, seen: SeenService | None) -> list[str]:
+    if seen is None:
+        return ["it is new"]
+    return changed_settings(wanted, seen) or ([] if seen["state"] == "running" else [f"it is {seen['state']}"])

@@ -1,0 +1,1 @@
+"""Reads a host, and changes nothing."""

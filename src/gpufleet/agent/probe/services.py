@@ -1,0 +1,64 @@
+"""The services of a prefix, as their managers see them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Callable
+
+from ..core import history, processes, records
+from ..core.disk import Damaged, read_text
+from ..core.layout import Layout
+from ..core.supervisor import Supervisor
+from ..core.systemd import Systemd
+
+if TYPE_CHECKING:
+    from ..protocol.releases import Secrets, SeenService, Started
+
+MANAGERS: dict[str, Callable[[Layout], Systemd | Supervisor]] = {Systemd.name: Systemd, Supervisor.name: Supervisor}
+
+
+def manager(layout: Layout, name: str) -> Systemd | Supervisor:
+    return MANAGERS[name](layout)
+
+
+def last_start(layout: Layout, name: str) -> Started:
+    try:
+        return records.read_strictly(layout.started(name), records.STARTED) or {"digest": None, "time": 0}
+    except Damaged:  # a switch stops a service before its files change, so one that runs has those of its release
+        entry = history.services(layout).get(name)
+        return {"digest": entry["digest"] if entry else None, "time": 0}
+
+
+def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenService]:
+    """Every service that either manager holds for this prefix. `secrets` has values to compare with the stored."""
+    found: dict[str, SeenService] = {}
+    for holder in (manager(layout, name) for name in MANAGERS):
+        for name, seen in holder.observe().items():
+            configured = seen.get("configured_env")
+            wanted = (secrets or {}).get(name, {})
+            started = last_start(layout, name)
+            found[name] = {
+                "state": seen["state"],
+                "pid": seen["pid"],
+                "exits": seen["exits"],
+                "enabled": seen["enabled"],
+                "overrides": seen.get("overrides", []),
+                "manager": holder.name,
+                "uid": processes.uid_of(seen["pid"]) if seen["pid"] else None,
+                "uptime": processes.uptime_of(seen["pid"]) if seen["pid"] else None,
+                "env": (processes.environment_of(seen["pid"]) if seen["pid"] else None) or configured,
+                "definition": read_text(holder.definition(name)),
+                "digest": started["digest"],
+                "loaded": started.get("loaded"),
+                "outdated": started.get("outdated", False),
+                "files": {
+                    path.name: read_text(path) for path in layout.service_files(name).glob("[!.]*") if path.is_file()
+                },
+                "compared_secrets": list(wanted),
+                "stale_secrets": [key for key, value in wanted.items() if read_text(layout.secret(name, key)) != value],
+            }
+    return found
+
+
+def logs(layout: Layout, names: list[str], lines: int) -> dict[str, str]:
+    seen = observe(layout)
+    return {name: manager(layout, seen[name]["manager"]).log(name, lines) for name in names if name in seen}

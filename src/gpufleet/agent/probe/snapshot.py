@@ -1,0 +1,181 @@
+"""Gathers a host's snapshot. It changes nothing."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+from ..core import fingerprint, history, lease, processes, records, systemd, users
+from ..core.common import Json, at_once, run_script, which
+from ..core.disk import Damaged, digest_of
+from ..core.layout import RELEASE, Layout
+from ..core.prefix import distrust, is_installed
+from . import (
+    build_locks,
+    firewall,
+    gpus,
+    interfaces,
+    kernel,
+    kernel_log,
+    kernel_module,
+    model_files,
+    runtime,
+    services,
+    state,
+    toolkits,
+)
+from .stacks import current_stack
+
+# What -march=native depends on. The other flags come and go with kernel and microcode updates.
+_INSTRUCTION_SET = "avx amx sse ssse fma bmi f16c aes vaes sha gfni adx movbe popcnt pclmul vpclmul"
+
+
+def _cpu_type() -> str:
+    flags: list[str] = []
+    # The first CPU is enough, and there may be hundreds.
+    with suppress(FileNotFoundError), open("/proc/cpuinfo", errors="replace") as file:
+        flags = next((line for line in file if line.startswith("flags")), "").partition(":")[2].split()
+    beginnings = tuple(_INSTRUCTION_SET.split())
+    return digest_of(sorted(flag for flag in flags if flag.startswith(beginnings)))
+
+
+def _login() -> tuple[str, str]:
+    try:
+        entry = pwd.getpwuid(os.geteuid())
+    except KeyError:  # containers often run under an id that has no name
+        return os.environ.get("USER", str(os.geteuid())), os.path.expanduser("~")
+    return entry.pw_name, entry.pw_dir
+
+
+def _glibc() -> str | None:
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (ValueError, OSError):
+        return None
+
+
+def _disk(path: Path) -> Json:
+    existing = next(folder for folder in [path, *path.parents] if os.path.exists(folder))
+    space = os.statvfs(existing)
+    found = {"path": str(path), "free": space.f_bavail * space.f_frsize, "device": existing.stat().st_dev}
+    return {**found, "read_only": bool(space.f_flag & os.ST_RDONLY)}
+
+
+def _cached(store: Path) -> list[str]:
+    """The checksums of its whole files."""
+    folders = [entry for entry in os.scandir(store) if entry.is_dir()] if store.is_dir() else []
+    return [folder.name for folder in folders if any(name[0] != "." for name in os.listdir(folder))]
+
+
+def _environment(python: str, cuda_home: str | None, user: str, deep: bool) -> Json:
+    if which(python) is None:
+        return {"missing": True}
+    env = runtime.activated(python, cuda_home)
+    found = run_script(python, "metadata", {}, 60, env=env, found=True)
+    folders = [Path(entry) for entry in found.pop("path")]
+    found["extensions"] = fingerprint.extensions(folders)
+    found.update(runtime.examine(folders, env, Path(found.pop("include")), Path(found.pop("lib"))))
+    if deep:
+        names = {package["name"].lower() for package in found["packages"]}
+        imports = sorted(names & {"torch", "transformers", "deepspeed"})
+        ops = found["extensions"]["ops"] if found["extensions"] else []
+        where = {"python": python, "stack": None, "cuda_home": cuda_home, "user": users.named(user) and user}
+        found["proof"] = runtime.prove_as_service(where, imports, ops)
+    return found
+
+
+def _acceptance(layout: Layout) -> Json | None:
+    try:
+        return records.read_strictly(layout.acceptance, records.ACCEPTANCE)
+    except Damaged:  # it may have been a refusal
+        return {"state": "pending"}
+
+
+def _in_prefix(layout: Layout, secrets: Json, deep: bool, validating: bool) -> dict[str, Callable[[], Any]]:
+    return {
+        "installed": lambda: is_installed(layout),
+        "release": lambda: records.read(layout.current / RELEASE, records.RELEASE),
+        "history": lambda: history.read(layout),
+        "lease": lambda: lease.observe(layout),
+        "acceptance": lambda: _acceptance(layout),
+        "firewall": lambda: firewall.observe(layout),
+        "stack": lambda: current_stack(layout, deep, validating),
+        "wheels": lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],
+        "built_stacks": lambda: [path.parent.name for path in layout.stacks.glob(f"*/{fingerprint.RECORD}")],
+        "cached": lambda: _cached(layout.files),
+        "services": lambda: services.observe(layout, secrets),
+    }
+
+
+def snapshot(
+    settings: Json,
+    addresses: list[str],
+    models: Json,
+    archives: list[str],
+    secrets: Json,
+    deep: bool,
+    timeout: float,
+    validating: bool = False,
+) -> Json:
+    """A hung driver or a dead mount costs that part alone."""
+    root = os.geteuid() == 0
+    login, home = _login()
+    prefix = settings["prefix"] or ("/opt/gpufleet" if root else "~/.local/share/gpufleet")
+    prefix, models_dir = (
+        home + path[1:] if path[:1] == "~" else path for path in (prefix, settings["models_dir"] or "")
+    )
+    user = settings["user"] or ("gpufleet" if root and settings["managed"] else login)
+    layout = Layout(prefix, user, models_dir)
+    connection = (processes.inherited("SSH_CONNECTION") or "").split()
+    ssh_address = connection[2] if len(connection) == 4 and not settings["local"] else None
+
+    parts: dict[str, Callable[[], Any]] = {
+        "driver": lambda: gpus.read(timeout),
+        "nvidia": kernel.nvidia,
+        "xids": lambda: kernel_log.xids_in(kernel_log.read()),
+        "resources": kernel.resources,
+        "listeners": processes.listeners,
+        "interfaces": interfaces.by_address,
+        "addresses": lambda: {name: processes.bindable(name) for name in addresses},
+        "disks": lambda: [
+            _disk(path) for path in ([layout.prefix, layout.models] if settings["managed"] else [Path("/")])
+        ],
+        "models": lambda: {
+            **{key: model_files.inspect_model(layout, deep=deep, **model) for key, model in models.items()},
+            **{name: model_files.inspect_archive(layout, name, deep) for name in archives},
+        },
+    }
+    if settings["managed"]:
+        parts["state"] = lambda: state.examine(layout)
+        parts["toolkits"] = lambda: toolkits.on_host(settings.get("cuda_home"))
+        # A dead mount is no verdict: each part then reports that it is stuck.
+        if not at_once({"": lambda: distrust(layout)}, timeout / 4)[0].get(""):
+            parts.update(_in_prefix(layout, secrets, deep, validating))
+    elif settings["python"]:
+        parts["environment"] = lambda: _environment(settings["python"], settings.get("cuda_home"), user, deep)
+    if validating:
+        parts["build_locks"] = lambda: build_locks.find(layout, timeout / 2)
+    found, errors = at_once(parts, timeout, quick=True)
+    if "driver" in found and not found["driver"].get("gpus"):  # afterwards, since NVML tries to load the module
+        found.update(at_once({"kernel_module": lambda: kernel_module.examine(timeout / 3)}, timeout / 3)[0])
+    entry = users.named(user)
+    return {
+        **found,
+        "errors": errors,
+        "deep": deep,
+        "paths": layout.to_json(),
+        "root": root,
+        "login": login,
+        "login_uid": int(os.environ.get("SUDO_UID", 0)) if root else os.geteuid(),
+        "service_uid": entry.uid if entry else None,
+        "ssh_address": ssh_address,
+        "machine": f"{os.uname().sysname} {os.uname().machine}",
+        "glibc": _glibc(),
+        "cpu_type": _cpu_type(),
+        "systemd": systemd.booted(),
+        "nftables": which("nft") is not None,
+        "boot": processes.boot_id(),
+    }

@@ -1,0 +1,126 @@
+"""A release, and how its services are tried. Hosts store both, so a key that came later is not required."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+ServiceState = Literal["running", "restarting", "stopped"]
+# By service, then by the secret's name.
+Secrets = dict[str, dict[str, str]]
+
+
+class TrialCall(TypedDict):
+    action: str
+    arguments: dict[str, Any]
+    timeout: int
+
+
+class MemoryLimit(TypedDict):
+    basis: str
+    mib: int | None
+
+
+class Reload(TypedDict):
+    files: list[str]
+    """Those of the service's files that do not count in its digest."""
+    command: list[str]
+
+
+class ServiceEntry(TypedDict):
+    name: str
+    kind: str
+    manager: str
+    digest: str
+    definition: str
+    files: dict[str, str]
+    env: dict[str, str]
+    gpus: list[str]
+    gpu_indexes: NotRequired[list[int]]
+    memory_limit: MemoryLimit | None
+    allotted_ports: dict[str, list[int]]
+    stack: NotRequired[str]
+    """Without it, the host's."""
+    reload: NotRequired[Reload]
+
+
+class Release(TypedDict):
+    id: str
+    stack: str | None
+    """The host's own, at current/stack."""
+    stacks: NotRequired[list[str]]
+    """All that it needs, where that is not just the host's."""
+    tools: NotRequired[str]
+    """The one of them at current/tools."""
+    cards: NotRequired[list[str]]
+    """The UUIDs of the host's GPUs."""
+    programs: NotRequired[dict[str, str]]
+    addresses: dict[str, str]
+    services: list[ServiceEntry]
+
+
+class ServiceHealth(TypedDict):
+    ready: dict[str, TrialCall]
+    start_timeout: int
+    retry_line: str | None
+    drain: NotRequired[TrialCall | None]
+    pools: NotRequired[list[str]]
+    secrets: NotRequired[list[str]]
+    commits: NotRequired[dict[str, str]]
+    open_ports: NotRequired[list[int]]
+    """Those with no authentication."""
+
+
+# By service.
+Health = dict[str, ServiceHealth]
+
+
+class HealthRecord(TypedDict):
+    services: Health
+
+
+class FailureRecord(TypedDict):
+    logs: dict[str, str]
+
+
+class History(TypedDict):
+    good: str | None
+    """The last release that came up."""
+    previous: str | None
+    deploy: str | None
+    """When the run that changed them began."""
+
+
+class Started(TypedDict):
+    digest: str | None
+    time: float
+    outdated: NotRequired[bool]
+    loaded: NotRequired[str]
+    """The digest of its reloadable files, as it last read them."""
+
+
+class ManagedService(TypedDict):
+    """What systemd or supervisord tells."""
+
+    state: ServiceState
+    pid: int | None
+    exits: list[str]
+    enabled: bool
+    overrides: NotRequired[list[str]]
+    configured_env: NotRequired[dict[str, str]]
+
+
+class SeenService(TypedDict):
+    manager: str
+    state: ServiceState
+    pid: int | None
+    uid: int | None
+    uptime: float | None
+    exits: list[str]
+    enabled: bool
+    overrides: list[str]
+    env: dict[str, str] | None
+    definition: str | None
+    digest: str | None
+    loaded: str | None
+    outdated: bool
+    files: dict[str, str | None]
+    compared_secrets: list[str]
+    stale_secrets: list[str]

@@ -1,0 +1,42 @@
+"""Choosing among the services that gpufleet runs."""
+
+from gpufleet.agent.core.common import HostError
+from gpufleet.cli.context import Context
+from gpufleet.errors import UsageError, suggest
+from gpufleet.plan.model import Plan
+from gpufleet.services.base import PlannedService
+
+
+def narrow(context: Context, service: str | None) -> None:
+    """Keep only the hosts that have that service."""
+    if service is not None:
+        names = {host: [found.name for found in context.fleet.services[host]] for host in context.hosts}
+        context.hosts = [host for host in context.hosts if service in names[host]]
+        if not context.hosts:
+            fix = suggest(service, {name for found in names.values() for name in found})
+            raise UsageError(f"none of these hosts has a service {service!r}\n  fix: {fix}")
+
+
+def installed(
+    context: Context, service: str | None
+) -> tuple[Plan, dict[str, list[PlannedService]], dict[str, HostError]]:
+    """The chosen services that gpufleet runs, by host."""
+    narrow(context, service)
+    context.hosts = [name for name in context.hosts if context.fleet.hosts[name].deployed]
+    if not context.hosts:
+        raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
+    plan, failures = context.plan()
+    found = {}
+    for name in context.hosts:
+        if snapshot := plan[name].snapshot:
+            chosen = [one for one in plan[name].services if service in (None, one.name)]
+            if error := snapshot.errors.get("services"):
+                failures[name] = HostError(
+                    f"its services could not be read: {error}", f"invoke validate --limit {name}"
+                )
+            elif snapshot.state.refusal and not snapshot.services:
+                failures[name] = HostError(*snapshot.state.refusal)
+            elif absent := [one.name for one in chosen if one.name not in snapshot.services]:
+                failures[name] = HostError(f"not deployed: {', '.join(absent)}", f"invoke deploy --limit {name}")
+            found[name] = [one for one in chosen if one.name in snapshot.services]
+    return plan, {name: services for name, services in found.items() if services}, failures

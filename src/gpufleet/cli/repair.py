@@ -1,0 +1,99 @@
+"""repair."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from gpufleet.agent.actions import build_locks, lifecycle, stack
+from gpufleet.agent.actions import repair as agent_repair
+from gpufleet.cli.context import Context, report
+from gpufleet.cli.deploy import run_deploy
+from gpufleet.cli.restart import RESTART_SECONDS
+from gpufleet.cli.validate import examine, show_validation
+from gpufleet.report.terminal import hanging, show
+from gpufleet.resources import BUNDLED
+from gpufleet.rollout.readiness import wait_until_ready
+from gpufleet.stacks.wheels import KeptWheels
+from gpufleet.text import printable
+from gpufleet.transport import leases
+from gpufleet.transport.remote import on_each
+from gpufleet.validation.findings import Finding
+from gpufleet.validation.repairs import HostRepairs, plan_repairs
+
+STEP_SECONDS = 120
+
+
+def _listing(repairs: dict[str, HostRepairs], yes: bool) -> Iterator[Text]:
+    for name, host in repairs.items():
+        if host.steps or host.left or host.doubts:
+            yield Text(name, style="bold")
+        yield from (Text(f"  {'will' if yes else 'would'} {hanging(step, 4)}", style="cyan") for step in host.steps)
+        for finding in [*host.left, *host.doubts]:
+            why = f"\nnot repaired: {host.withheld}" if finding.repair and host.withheld else ""
+            yield Text.assemble(
+                "  ", ("left", "red"), " ", hanging(f"{finding.check}: {finding.message}{why}\nfix: {finding.fix}", 4)
+            )
+    if not any(host.steps for host in repairs.values()):
+        yield Text(
+            "No fix is safe to apply."
+            if any(host.left or host.doubts for host in repairs.values())
+            else "Nothing has failed."
+        )
+    elif not yes:
+        yield Text("Nothing was changed. Add --yes to apply this.")
+
+
+def _prepare(context: Context, host: HostRepairs) -> None:
+    name, snapshot = host.plan.host.name, host.plan.snapshot
+    if snapshot and (host.deploying or host.restarts or host.records):
+        leases.hold(context.remotes[name], snapshot)
+    if snapshot and host.records:
+        context.remotes[name].run(agent_repair.fix, STEP_SECONDS)(layout=snapshot.layout)
+    for path in host.locks:
+        if context.remotes[name].call(build_locks.remove_if_stale, STEP_SECONDS)(path=path):
+            print(
+                printable(f"{name}: removed {path}. Any program of your own that waited for it needs a restart."),
+                file=sys.stderr,
+            )
+    if host.deploying - {"restore"} and snapshot and snapshot.stack and host.plan.stack:
+        wheel = host.plan.stack.wheel if "rebuild ops" in host.deploying else None
+        context.remotes[name].call(stack.invalidate, STEP_SECONDS)(
+            layout=snapshot.layout, stack=snapshot.stack.id, wheel=wheel
+        )
+        if wheel:
+            KeptWheels(context.workspace).invalidate(wheel)
+
+
+def _restart(context: Context, host: HostRepairs) -> None:
+    remote, services = (
+        context.remotes[host.plan.host.name],
+        [one for one in host.plan.services if one.name in host.restarts],
+    )
+    remote.run(lifecycle.restart, RESTART_SECONDS)(layout=services[0].layout, names=host.restarts)
+    wait_until_ready(remote, services)
+
+
+def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: int) -> int:
+    context = Context(inventory, limit)
+    findings, validation = examine(context, set(context.checks), deep, timeout)
+    by_host: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_host[finding.host].append(finding)
+    repairs = {name: plan_repairs(name, found, validation) for name, found in by_host.items()}
+    show(_listing(repairs, yes))
+    due = [name for name, host in repairs.items() if host.steps]
+    if not yes or not due:
+        return int(any(host.steps or host.left for host in repairs.values()))
+
+    prepared, failures = on_each(due, lambda name: _prepare(context, repairs[name]))
+    deploying = [name for name in prepared if repairs[name].deploying]
+    # The built-in deploy, since a workspace's own may do more than repair.
+    status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
+    failures |= on_each(
+        [name for name in prepared if repairs[name].restarts], lambda name: _restart(context, repairs[name])
+    )[1]
+    status = report(failures) or status
+    print(flush=True)
+    return show_validation(context, deep=deep, timeout=timeout) or status

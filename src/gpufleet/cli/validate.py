@@ -1,0 +1,65 @@
+"""validate."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from rich.text import Text
+
+from gpufleet.cli.context import Context
+from gpufleet.errors import UsageError
+from gpufleet.report.findings import findings_document, findings_text
+from gpufleet.report.machines import junit, prometheus
+from gpufleet.report.page import page
+from gpufleet.report.terminal import as_json, show
+from gpufleet.transport.snapshots import PROBE_SECONDS
+from gpufleet.validation import run
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding, all_well
+from gpufleet.validation.registry import select_checks
+
+
+def examine(context: Context, selected: set[str], deep: bool, timeout: float) -> tuple[list[Finding], Validation]:
+    with redirect_stdout(sys.stderr):  # what a site's check prints must not end up in a report
+        return run.validate(
+            context.fleet, context.remotes, context.checks, context.collective_groups, selected, deep, timeout
+        )
+
+
+def show_validation(
+    context: Context,
+    only: str | None = None,
+    deep: bool = False,
+    strict: bool = False,
+    format: str = "text",
+    output: str | None = None,
+    timeout: float = PROBE_SECONDS,
+) -> int:
+    selected = select_checks(context.checks, only)
+    if output and not Path(output).resolve().parent.is_dir():
+        raise UsageError(f"cannot write {output}: its folder does not exist")
+    findings, validation = examine(context, selected, deep, timeout)
+    ok = all_well(findings, strict)
+    reports: dict[str, Callable[[], Iterable[Text]]] = {
+        "text": lambda: findings_text(findings, ok),
+        "json": lambda: as_json(findings_document(findings, ok)),
+        "junit": lambda: [Text(junit(findings, strict))],
+        "prometheus": lambda: [Text(prometheus(findings, ok))],
+        "html": lambda: [Text(page(findings, ok, validation))],
+    }
+    show(reports[format](), output)
+    return int(not ok)
+
+
+def validate(
+    inventory: str,
+    limit: str | None,
+    only: str | None,
+    deep: bool,
+    strict: bool,
+    format: str,
+    output: str | None,
+    timeout: int,
+) -> int:
+    return show_validation(Context(inventory, limit), only, deep, strict, format, output, timeout)

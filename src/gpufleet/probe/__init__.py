@@ -1,1 +1,0 @@
-"""Reaching hosts, and what comes back from them."""

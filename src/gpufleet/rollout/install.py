@@ -1,0 +1,51 @@
+"""Putting stacks and models on hosts. No service is touched."""
+
+from collections.abc import Mapping
+
+from gpufleet.agent.actions import stack
+from gpufleet.agent.actions.models import DOWNLOAD_SECONDS
+from gpufleet.agent.protocol.releases import Release
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.plan.changes import Changes
+from gpufleet.plan.model import Plan
+from gpufleet.plan.release import make_release
+from gpufleet.rollout.maintenance import is_in_service
+from gpufleet.rollout.transfer import VERIFY_SECONDS, send_models, send_packages, sources_for
+from gpufleet.rollout.wheels import BUILD_SECONDS, Wheels
+from gpufleet.transport.remote import Remote
+
+
+class Installer:
+    """One for all hosts of a deploy, which share built wheels. The caller holds a host's lease."""
+
+    def __init__(self, fleet: Fleet, plan: Plan, remotes: Mapping[str, Remote], several_hosts: bool) -> None:
+        self.fleet, self.remotes, self.several_hosts = fleet, remotes, several_hosts
+        self.wheels = Wheels(fleet.workspace, plan, remotes)
+
+    def stacks(self, changes: Changes) -> None:
+        """Where `changes.stack_is_due`."""
+        remote, layout = self.remotes[changes.plan.host.name], changes.snapshot.layout
+        if not changes.stack_is_new and remote.call(stack.is_whole, VERIFY_SECONDS)(layout, changes.stack.id):
+            return  # as after a rollback or a failed switch, so its gigabytes need not be sent or verified again
+        # A host that may have to wait for another's ops downloads meanwhile. Otherwise it unpacks as it downloads.
+        beforehand = changes.bundle or self.several_hosts
+        if beforehand:
+            send_packages(self.fleet, remote, changes)
+        sources = None if beforehand else sources_for(self.fleet, remote, changes)
+        with self.wheels.shared(remote, changes):
+            install = remote.run(stack.install, BUILD_SECONDS + DOWNLOAD_SECONDS * bool(sources))
+            install(layout=layout, stack=changes.stack.to_json(), sources=sources)
+
+    def models(self, changes: Changes) -> None:
+        """Where `changes.models` or `changes.archives` has any."""
+        send_models(self.fleet, self.remotes[changes.plan.host.name], changes)
+
+
+def release_without_services(changes: Changes) -> Release | None:
+    """The release that makes a host's stack current. None if it is so already, or if services would have to move."""
+    snapshot, release = changes.snapshot, make_release(changes.plan, [], "")
+    # An onboarding checks the current stack, so the stopped services of an earlier try must not hold the old one.
+    onboarding = snapshot.acceptance and snapshot.acceptance.state != "accepted" and not is_in_service(snapshot)
+    outdated = snapshot.release and snapshot.release.stack != changes.stack.id
+    is_free = not snapshot.services or (onboarding and outdated)
+    return release if is_free and not (snapshot.release and snapshot.release.id == release["id"]) else None

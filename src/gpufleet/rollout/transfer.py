@@ -1,0 +1,93 @@
+"""Getting stacks, models and archives onto a host: by its own downloads, or from the control machine."""
+
+import os
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from gevent.lock import Semaphore
+
+from gpufleet.agent.actions import models, stack, store
+from gpufleet.agent.actions.models import DOWNLOAD_SECONDS, RESOLVE_SECONDS, as_stored
+from gpufleet.agent.actions.sources import download_settings
+from gpufleet.agent.core.common import PROGRESS_SECONDS, human_size
+from gpufleet.fleet.fleet import Fleet, is_commit
+from gpufleet.plan.changes import Changes
+from gpufleet.settings import ModelRef
+from gpufleet.stacks import origins
+from gpufleet.transport.remote import Remote
+
+VERIFY_SECONDS = 3600
+
+_resolving: dict[ModelRef, Semaphore] = defaultdict(Semaphore)
+
+
+def upload(remote: Remote, changes: Changes, files: list[tuple[Path, dict[str, Any]]]) -> None:
+    """Send what the host lacks. It verifies every file, and keeps the good ones of an interrupted transfer."""
+    layout, uid = changes.snapshot.layout, changes.snapshot.login_uid
+    by_checksum = {file["sha256"]: (source, file) for source, file in files}
+    described = [file for _, file in by_checksum.values()]
+    lacking = [
+        by_checksum[sha256]
+        for sha256 in remote.call(store.expect, VERIFY_SECONDS)(layout=layout, files=described, uid=uid)
+    ]
+    total, sent, reported = sum(file["size"] for _, file in lacking), 0, time.monotonic()
+    for source, file in lacking:
+        remote.upload(source, layout.incoming / file["sha256"])
+        sent += file["size"]
+        if time.monotonic() - reported > PROGRESS_SECONDS:
+            reported = time.monotonic()
+            remote.host.log(f"uploaded {human_size(sent)} of {human_size(total)}")
+    if lacking:
+        remote.run(store.receive, VERIFY_SECONDS)(layout=layout, files=[file for _, file in lacking])
+
+
+def sources_for(fleet: Fleet, remote: Remote, changes: Changes) -> dict[str, Any] | None:
+    if changes.bundle:
+        return None
+    # A remote host has its own settings. This machine's would be lost only to sudo.
+    inherited = download_settings(os.environ) if remote.local else {}
+    return origins.sources(inherited | fleet.download_env(changes.plan.host))
+
+
+def send_packages(fleet: Fleet, remote: Remote, changes: Changes) -> None:
+    if changes.bundle:
+        packages = [package.model_dump() for package in changes.stack.lock.packages]
+        upload(remote, changes, [(changes.bundle.path(package), package) for package in packages])
+    else:
+        arguments = {"lock": changes.stack.to_json()["lock"], "sources": sources_for(fleet, remote, changes)}
+        remote.run(stack.fetch, DOWNLOAD_SECONDS)(layout=changes.snapshot.layout, **arguments)
+
+
+def _commit(fleet: Fleet, remote: Remote, changes: Changes, ref: ModelRef) -> str | None:
+    """The hub is asked once, by a host, since this machine may not reach it. The branch may move during a deploy."""
+    pin = next(service.pins[ref] for service in changes.plan.services if ref in service.pins)
+    with _resolving[ref]:
+        if pin.commit is None and is_commit(ref.revision):
+            pin.commit = ref.revision
+        elif pin.commit is None and not changes.bundle:
+            sources = sources_for(fleet, remote, changes)
+            assert sources is not None
+            resolve = remote.call(models.resolve, 2 * RESOLVE_SECONDS)
+            pin.commit = resolve(changes.snapshot.layout, changes.stack.id, ref.model, ref.revision, sources)
+    return pin.commit
+
+
+def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
+    layout, stack = changes.snapshot.layout, changes.stack.id
+    for ref in changes.models:
+        commit = _commit(fleet, remote, changes, ref)
+        manifest = changes.bundle.manifest(ref) if changes.bundle else None
+        if changes.bundle and manifest:
+            upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
+        sources, install = sources_for(fleet, remote, changes), remote.run(models.install, DOWNLOAD_SECONDS)
+        install(layout, stack, ref.model, ref.revision, manifest, sources, changes.users_of(ref), commit)
+    for archive in changes.archives:
+        upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
+        remote.run(models.install_archive, VERIFY_SECONDS)(
+            layout,
+            stack,
+            archive=archive.to_json(),
+            users=changes.users_of(archive),
+        )

@@ -1,0 +1,1 @@
+"""Reaching hosts: SSH, the agent's payload, leases and snapshots."""

@@ -1,0 +1,173 @@
+"""Running the agent on a host, in one command through pyinfra's connector."""
+
+import inspect
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+import gevent
+from gevent.lock import Semaphore
+from pyinfra.api import Host, StringCommand
+from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.connectors.util import clear_askpass_cache
+
+from gpufleet.agent.core.common import HostError
+from gpufleet.errors import UsageError
+from gpufleet.fleet.host import LOCAL
+from gpufleet.transport.connecting import prepare
+from gpufleet.transport.identity import identity
+from gpufleet.transport.openssh import OpenSSH, Refused
+from gpufleet.transport.payload import agent_command, agent_input
+from gpufleet.transport.reply import StepFailed, Unreachable, obstacle_in, parse_reply
+from gpufleet.transport.shell import SH
+from gpufleet.transport.ssh_errors import REACH_FIX
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SLOWEST_UPLOAD = 200_000  # bytes a second
+GRACE_SECONDS = 30
+AGAIN_FIX = "Check that the host is up, and run it again. It goes on from where the host is."
+
+
+def action_of(function: Callable[..., object]) -> str:
+    """The name by which the agent finds one of its functions."""
+    return f"{function.__module__.removeprefix('gpufleet.agent.')}.{function.__name__}"
+
+
+def _by_name(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
+    return inspect.signature(function).bind(*args, **kwargs).arguments if args else kwargs
+
+
+class Remote:
+    def __init__(self, host: Host) -> None:
+        self.host, self.name = host, host.name
+        self.local = host.name == LOCAL
+        prepare(host)
+        self._connecting = host.connector_data.setdefault("gpufleet_connecting", Semaphore())
+        try:
+            arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, {})[0])
+        except PyinfraError as error:
+            raise UsageError(f"{host.name}: {error}") from None
+        ours = ("_stdin", "_timeout", "_get_pty", "_success_exit_codes")
+        self._arguments = {
+            key: arguments[key] for key in CONNECTOR_ARGUMENT_KEYS if key in arguments and key not in ours
+        } | {"_shell_executable": SH}
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        """One deadline for the login and the work."""
+        timer = gevent.Timeout(seconds)
+        try:
+            with timer:
+                self._connect()
+                yield
+        except gevent.Timeout as timeout:
+            if timeout is not timer:
+                raise
+            raise Unreachable(f"no answer within {seconds:.0f} s", REACH_FIX) from None
+        except Refused as refusal:
+            raise refusal.failure from None
+        except ConnectionError as error:
+            raise Unreachable(str(error), AGAIN_FIX) from None
+        except (PyinfraError, EOFError, OSError) as error:
+            raise Unreachable(str(error) or type(error).__name__, REACH_FIX) from None
+
+    @property
+    def is_up(self) -> bool:
+        connector = self.host.connector
+        return bool(self.host.connected and (not isinstance(connector, OpenSSH) or connector.is_up))
+
+    def hang_up(self) -> None:
+        """The next command connects anew."""
+        clear_askpass_cache(self.host)
+        if isinstance(self.host.connector, OpenSSH):
+            self.host.connector.close()
+        self.host.connected = False
+
+    def connect(self, seconds: float) -> None:
+        with self._within(seconds):
+            pass
+
+    def _connect(self) -> None:
+        with self._connecting:
+            if not self.is_up:
+                self.hang_up()
+                self.host.connect(show_errors=False, raise_exceptions=True)
+
+    def _send(self, action: str, timeout: float, live: bool, arguments: dict[str, Any]) -> tuple[bool, str]:
+        command = StringCommand(agent_command(sys.executable if self.local else ""))
+        request = {"action": action, "timeout": timeout, "live": live, "arguments": arguments}
+        stdin = agent_input(request | {"caller": identity(self.local)})
+        with self._within(timeout + GRACE_SECONDS * live):
+            succeeded, output = self.host.run_shell_command(command, print_output=live, _stdin=stdin, **self._arguments)
+        return succeeded, output.output
+
+    def call(self, function: Callable[P, T], deadline: float) -> Callable[P, T]:
+        """That function of the agent, as it runs on the host."""
+
+        def called(*args: P.args, **kwargs: P.kwargs) -> T:
+            output = self._send(action_of(function), deadline, False, _by_name(function, args, kwargs))[1]
+            return cast(T, parse_reply(output))
+
+        return called
+
+    def run(self, function: Callable[P, None], deadline: float) -> Callable[P, None]:
+        """As `call`, for a change: its progress and its error are shown as they come."""
+
+        def called(*args: P.args, **kwargs: P.kwargs) -> None:
+            action = action_of(function)
+            succeeded, output = self._send(action, deadline, True, _by_name(function, args, kwargs))
+            if succeeded:
+                return
+            if not output:
+                raise Unreachable(f"{action}: the connection closed", AGAIN_FIX)
+            has_run = any(line.startswith("error: ") for line in output.splitlines())  # its error may quote any log
+            raise (None if has_run else obstacle_in(output)) or StepFailed(action, output)
+
+        return called
+
+    def log(self, message: str) -> None:
+        """Show a line beside the host's name."""
+        self.host.log(message)
+
+    def upload(self, source: Path, target: Path) -> None:
+        """As the login user: with _sudo, pyinfra would pass each file through /tmp."""
+        with self._within(120 + source.stat().st_size / SLOWEST_UPLOAD):
+            if self.local:  # pyinfra would read it into memory
+                shutil.copyfile(source, target)
+            else:
+                self.host.put_file(str(source), str(target))
+
+    def download(self, source: Path, target: Path, size: int) -> None:
+        with self._within(120 + size / SLOWEST_UPLOAD):
+            if self.local:
+                shutil.copyfile(source, target)
+            else:
+                self.host.get_file(str(source), str(target))
+
+
+def on_each(names: Iterable[str], work: Callable[[str], T]) -> tuple[dict[str, T], dict[str, HostError]]:
+    """Work on all hosts at once. Return the results, and the failures of the others."""
+
+    def attempt(name: str) -> T | Exception:
+        try:
+            return work(name)
+        except Exception as error:  # raised below, where gevent does not print it
+            return error
+
+    jobs = {name: gevent.spawn(attempt, name) for name in names}
+    results, failures = {}, {}
+    for name, job in jobs.items():
+        outcome = job.get()
+        if isinstance(outcome, HostError):
+            failures[name] = outcome
+        elif isinstance(outcome, Exception):
+            raise outcome
+        else:
+            results[name] = outcome
+    return results, failures

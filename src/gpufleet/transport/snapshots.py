@@ -1,0 +1,104 @@
+"""One probe a host, all at once."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from gpufleet.agent.core import processes
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.probe import snapshot as agent_snapshot
+from gpufleet.fleet.fleet import Fleet, InventoryError
+from gpufleet.fleet.host import FleetHost
+from gpufleet.snapshot.host import Snapshot
+from gpufleet.transport import ownership
+from gpufleet.transport.remote import Remote, on_each
+from gpufleet.transport.reply import parse_snapshot
+
+PROBE_SECONDS = 30
+# Without persistence, each use starts the driver anew, which has taken over 25 s on eight A100s.
+COLD_DRIVER_SECONDS = 90
+DEEP_SECONDS = 1800
+# The rest of the deadline is for SSH, so that a stuck part is reported as that and not as a dead host.
+PARTS_SHARE = 0.7
+
+
+def _known_secrets(fleet: Fleet, host: FleetHost) -> dict[str, dict[str, str]]:
+    """To compare with the stored ones. Only a deploy needs them, so a machine that lacks them can still validate."""
+    try:
+        return fleet.service_secrets(host.name) if host.settings.managed else {}
+    except InventoryError:
+        return {}
+
+
+def probe_arguments(fleet: Fleet, host: FleetHost) -> dict[str, Any]:
+    specs = list(host.services.values())
+    managed = host.settings.managed
+    addresses = [host.settings.address, *(spec.listen_address() for spec in specs)]
+    settings = host.settings.model_dump(include={"prefix", "user", "models_dir", "managed", "python", "cuda_home"})
+    return {
+        "settings": settings | {"local": host.local},
+        "addresses": sorted(set(filter(None, addresses))),
+        "models": {
+            ref.label: ref.to_json() for spec in specs for ref in spec.model_refs() if managed or not ref.from_hub
+        },
+        "secrets": _known_secrets(fleet, host),
+        "archives": [archive.file for spec in specs if managed for archive in spec.archives(fleet.workspace)],
+    }
+
+
+def _driver_may_be_cold(snapshot: Snapshot) -> bool:
+    """It did not answer in time, and nothing shows that it is kept started."""
+    driver = snapshot.driver
+    late = driver.fault == "silent" or any("no result within" in (gpu.error or "") for gpu in driver.gpus)
+    return late and not snapshot.nvidia.persistence_daemon and not any(gpu.persistent for gpu in driver.gpus)
+
+
+def collect_snapshots(
+    fleet: Fleet,
+    remotes: Mapping[str, Remote],
+    names: Iterable[str],
+    timeout: float = PROBE_SECONDS,
+    deep: Iterable[str] = (),
+    validated: Collection[str] = (),
+    in_maintenance: bool = False,
+) -> tuple[dict[str, Snapshot], dict[str, HostError]]:
+    """Hosts in maintenance are left alone, unless `in_maintenance` is set."""
+    # Before any deadline runs: this reads the workspace's archives.
+    hosts = [fleet.hosts[name] for name in names]
+    requests = {
+        host.name: probe_arguments(fleet, host) for host in hosts if in_maintenance or not host.settings.maintenance
+    }
+    thorough = set(deep)
+
+    def ask(name: str, deadline: float) -> Snapshot:
+        options: dict[str, Any] = {
+            "deep": name in thorough,
+            "validating": name in validated,
+            "timeout": deadline * PARTS_SHARE,
+        }
+        return parse_snapshot(remotes[name].call(agent_snapshot.snapshot, deadline)(**requests[name], **options))
+
+    def probe(name: str) -> Snapshot:
+        deadline = timeout
+        if name in thorough:
+            remotes[name].call(processes.pids, timeout)()  # a frozen host must not get the long deadline
+            deadline = max(timeout, DEEP_SECONDS)
+        snapshot = ask(name, deadline)
+        may_be_slow = deadline == PROBE_SECONDS and fleet.hosts[name].settings.device != "cpu"
+        return ask(name, COLD_DRIVER_SECONDS) if may_be_slow and _driver_may_be_cold(snapshot) else snapshot
+
+    snapshots, failures = on_each(requests, probe)
+    former = ownership.former_entries(fleet, snapshots) & (remotes.keys() - failures.keys())
+    requests |= {name: probe_arguments(fleet, fleet.hosts[name]) for name in former}
+    ownership.judge(fleet, snapshots | on_each(former, probe)[0])
+    return snapshots, failures
+
+
+def snapshot_of(fleet: Fleet, remote: Remote, timeout: float, others: Mapping[str, Remote] | None = None) -> Snapshot:
+    """With `others`, it is also found out whether one of them is the same machine."""
+    name = remote.host.name
+    snapshots, failures = collect_snapshots(
+        fleet, {**(others or {}), name: remote}, [name], timeout, in_maintenance=True
+    )
+    if failures:
+        raise failures[name]
+    return snapshots[name]
