@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpufleet.agent.actions import build_locks
+from gpufleet.agent.actions.build_locks import remove_if_stale
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe import build_locks
 from tests.support import eventually
 
 
@@ -61,15 +62,15 @@ def test_the_torch_that_built_there(lock, tmp_path):
 
 def test_a_lock_that_was_taken_since_it_was_judged_stays(lock):
     with open(lock), pytest.raises(HostError, match="no longer certainly stale"):
-        build_locks.remove_if_stale(str(lock))
+        remove_if_stale(str(lock))
     assert lock.exists()
 
 
 def test_nothing_is_removed_through_a_link(lock, tmp_path):
     (tmp_path / "swapped").symlink_to(lock.parent)
     with pytest.raises(HostError):
-        build_locks.remove_if_stale(str(tmp_path / "swapped/lock"))
-    assert (lock.exists(), build_locks.remove_if_stale(str(tmp_path / "gone/lock"))) == (True, False)
+        remove_if_stale(str(tmp_path / "swapped/lock"))
+    assert (lock.exists(), remove_if_stale(str(tmp_path / "gone/lock"))) == (True, False)
 
 
 def found_in(cache):
@@ -104,8 +105,8 @@ def test_only_a_lock_in_a_build_folder_of_torch_can_be_removed(public, all_visib
     }
     for path in (packages, alone, written):
         with pytest.raises(HostError, match="stays"):
-            build_locks.remove_if_stale(str(path))
-    assert (build_locks.remove_if_stale(str(built)), built.exists()) == (True, False)
+            remove_if_stale(str(path))
+    assert (remove_if_stale(str(built)), built.exists()) == (True, False)
 
 
 def test_a_users_link_does_not_lead_into_a_closed_folder_but_may_lead_to_their_own(public, guest):
@@ -122,9 +123,9 @@ def test_it_is_removed_with_no_more_rights_than_its_folders_owner_has(public, gu
     os.chown(lock.parent, guest.pw_uid, guest.pw_gid)
     lock.parent.chmod(0o555)
     with pytest.raises(HostError, match="daemon: Permission denied"):
-        build_locks.remove_if_stale(str(lock))
+        remove_if_stale(str(lock))
     lock.parent.chmod(0o755)
-    assert build_locks.remove_if_stale(str(lock))
+    assert remove_if_stale(str(lock))
 
 
 def test_no_file_beside_a_lock_and_no_number_of_locks_hides_another(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from tests.support import run
 
 READ = """\
 import json, sys
-from gpufleet.agent import gpus, kernel
+from gpufleet.agent.probe import gpus, kernel
 kernel.in_container = lambda: sys.argv[1] == "True"
 print(json.dumps(gpus.read(30)))
 """

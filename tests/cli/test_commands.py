@@ -180,7 +180,7 @@ def test_hosts_that_share_a_group_are_one_team(workspace):
         "a100 = ['a']\nnodes = ['a', 'b']\nrack = ['b', 'c']\nfront = ['d']"
     )
     script = "import pyinfra_cli; from gpufleet.cli.context import Context; "
-    script += "print(*Context('inventory/gpu.py').teams.values())"
+    script += "print(*Context('inventory/gpu.py').collective_groups.values())"
     assert sorted(Counter(workspace.run("python", "-c", script).stdout.split()).values()) == [1, 3]
 
 

@@ -16,11 +16,11 @@ def host(version, *capabilities):
 @pytest.mark.parametrize(
     ("found", "glibc", "stack", "why_not_cu130"),
     [
-        (host("580.95.05", V100), "2.36", "cu128", "no code for GPU 0"),
-        (host("580.95.05", H100, V100), "2.36", "cu128", "no code for GPU 1"),
+        (host("580.95.05", V100), "2.36", "cu128", "not compiled for GPU 0"),
+        (host("580.95.05", H100, V100), "2.36", "cu128", "not compiled for GPU 1"),
         (host("550.54.15", RTX_4090), "2.36", "cu128", "needs driver 580 or newer, and the host has 550.54.15"),
         (host("515.105.01", A100), "2.36", "cu117", "needs driver 580"),
-        (host("580.95.05", P100), "2.36", "cu117", "no code for GPU 0"),
+        (host("580.95.05", P100), "2.36", "cu117", "not compiled for GPU 0"),
         (host("580.95.05", A100), "2.17", "cu117", "needs glibc 2.28, and the host has 2.17"),
     ],
 )

@@ -52,7 +52,7 @@ def repinned(stack, facts=(), **versions):
         (repinned("cu128", cuda_nvcc_tools="12.6.85"), "but nvcc is 12.6"),
         (repinned("cu130", deepspeed="0.19.4"), "torch 2.14.1 needs C++20"),
         (repinned("cu130", {"least_driver": "550"}), "does not run on driver 550"),
-        (repinned("cu117", {"architectures": [(9, 0)]}), "no code for 9.0"),
+        (repinned("cu117", {"architectures": [(9, 0)]}), "not compiled for 9.0"),
         (repinned("cu117", gxx_impl_linux_64="12.4.0"), "a gcc from 5 to 11"),
         (repinned("cu130", {"pypi": []}), "needs torch"),
     ],

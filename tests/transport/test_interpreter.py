@@ -20,7 +20,7 @@ def test_a_python_that_is_too_old_hands_over_with_the_input_unread(tmp_path):
     old = tmp_path / "python3"
     old.write_text(OLD)
     old.chmod(0o755)
-    request = {"action": "processes.pids", "timeout": 30, "live": False, "caller": {}, "arguments": {}}
+    request = {"action": "core.processes.pids", "timeout": 30, "live": False, "caller": {}, "arguments": {}}
     done = run("/bin/sh", "-c", agent_command(str(old)), input="\n".join(agent_input(request)))
     assert os.getpid() in parse_reply(done.stdout)
     assert (tmp_path / "python3.log").read_text() == "asked\n"

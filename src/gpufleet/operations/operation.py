@@ -12,6 +12,7 @@ from pyinfra.context import ctx_host, ctx_state
 from gpufleet.agent.core.common import HostError
 from gpufleet.errors import PlanProblem
 from gpufleet.operations.deploy_context import Rollout, current_rollout
+from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.plan.changes import Changes
 from gpufleet.text import printable
 from gpufleet.transport.remote import Remote
@@ -37,7 +38,8 @@ class _Work(PyinfraCommand):
 
     def execute(self, state: State, host: Host, connector_arguments: Any) -> bool:
         try:
-            self.work()
+            with usage_errors_exit():
+                self.work()
         except HostError as failure:
             count_as_failed(host, failure)
             return False

@@ -26,7 +26,7 @@ SUBJECTS = ("host", "driver", "gpu", "stack", "toolkit", "extensions", "model", 
 
 @dataclass(frozen=True)
 class Link:
-    caller: str
+    client: str
     upstream: PlannedService
     status: Status
     reason: str
@@ -35,18 +35,18 @@ class Link:
 def _links(validation: Validation, hosts: set[str]) -> Iterator[Link]:
     """Each call between services, as the host that makes it found it."""
     for upstream in (service for host in validation.plan.values() for service in host.services):
-        for caller in (caller for caller in upstream.clients if {caller.host, upstream.host} & hosts):
-            result = validation.results.get(upstream.spec.call_from(caller, upstream))
+        for client in (client for client in upstream.clients if {client.host, upstream.host} & hosts):
+            result = validation.results.get(upstream.spec.call_from(client, upstream))
             if result:
-                yield Link(caller.label, upstream, "fail" if result["error"] else "pass", result["error"] or "")
-            elif caller.maintenance or upstream.maintenance:
-                yield Link(caller.label, upstream, "skip", "in maintenance")
-            elif silent := [one.host for one in (upstream, caller) if one.host in validation.unreachable]:
-                yield Link(caller.label, upstream, "unknown", f"{silent[0]} does not answer")
+                yield Link(client.label, upstream, "fail" if result["error"] else "pass", result["error"] or "")
+            elif client.maintenance or upstream.maintenance:
+                yield Link(client.label, upstream, "skip", "in maintenance")
+            elif silent := [one.host for one in (upstream, client) if one.host in validation.unreachable]:
+                yield Link(client.label, upstream, "unknown", f"{silent[0]} does not answer")
             elif upstream.examined and not upstream.listener:
-                yield Link(caller.label, upstream, "fail", f"{upstream.name} does not listen")
+                yield Link(client.label, upstream, "fail", f"{upstream.name} does not listen")
             else:
-                yield Link(caller.label, upstream, "unknown", "it was not tried")
+                yield Link(client.label, upstream, "unknown", "it was not tried")
 
 
 def _gpus(host: HostPlan) -> Iterator[dict[str, Any]]:

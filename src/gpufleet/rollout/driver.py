@@ -9,7 +9,6 @@ from gpufleet.agent.actions.driver.packages import INSTALL_SECONDS
 from gpufleet.agent.core import processes, systemd
 from gpufleet.agent.core.common import PROGRESS_SECONDS, HostError
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.plan.driver import DriverPlan, plan_driver
 from gpufleet.plan.no_gpu import no_gpu
 from gpufleet.plan.stack import least_driver
@@ -58,8 +57,7 @@ class Driver:
         self._look_again()
         plan = self._allowed_plan()
         if plan.action in ("install", "fabric manager"):
-            with usage_errors_exit():
-                wanted = plan.wanted | {"env": self.fleet.download_env(self.host)}
+            wanted = plan.wanted | {"env": self.fleet.download_env(self.host)}
         if plan.action == "install":
             self.remote.run(agent_install.driver, 2 * INSTALL_SECONDS)(layout=layout, wanted=wanted)
             self._look_again()

@@ -16,7 +16,7 @@ def _traits(host: HostPlan) -> dict[str, str]:
         found["driver"] = driver.version
     if host.on_gpus and driver.gpus == driver.working_gpus:
         kinds = Counter(gpu.name for gpu in host.own_gpus)
-        found["gpus"] = " and ".join(f"{count} x {name}" for name, count in sorted(kinds.items()))
+        found["GPUs"] = " and ".join(f"{count} x {name}" for name, count in sorted(kinds.items()))
     if stack:
         found["stack"] = stack.name
     elif torch:
@@ -29,7 +29,7 @@ def odd_ones_out(fleet: Fleet, plan: Plan) -> dict[str, list[str]]:
     traits = {name: _traits(host) for name, host in plan.items()}
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for group, names in fleet.groups.items():
-        for trait in ("driver", "gpus", "stack", "torch"):
+        for trait in ("driver", "GPUs", "stack", "torch"):
             values = {name: traits[name][trait] for name in names if trait in traits[name]}
             if len(values) < 2:
                 continue
