@@ -165,9 +165,9 @@ def test_a_secret_that_could_not_be_sent_is_refused(tmp_path, content):
         Secret(file="key").read(tmp_path)
 
 
-SERVICE_KEYS = sorted({key for kind in KINDS for key in kind.model_fields})
+SERVICE_KEYS = sorted({"kind", *(key for kind in KINDS for key in kind.model_fields)})
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.just("mii"),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from([*SERVICE_KEYS, 1]), inner, max_size=3),
     max_leaves=6,
 )
@@ -175,7 +175,9 @@ VALUES = st.recursive(
 
 @given(
     st.dictionaries(
-        st.sampled_from([*HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]), VALUES, max_size=3
+        st.sampled_from(["serve", *HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]),
+        VALUES,
+        max_size=3,
     )
 )
 def test_any_data_gives_a_fleet_or_mistakes(data):

@@ -10,12 +10,12 @@ from gpufleet.ansible.connection import SSH, SUDO, become_data, ssh_data
 from gpufleet.ansible.model import Variables
 from gpufleet.ansible.values import boolean, needed
 from gpufleet.fleet.host import HostSettings
-from gpufleet.services import KINDS
+from gpufleet.fleet.service_keys import BY_KEY, SERVE, is_service_list, is_unparsed_service_list
 from gpufleet.settings import Invalid
 
 PREFIX = "gpufleet_"
-SERVICE_KEYS = {kind.inventory_key for kind in KINDS}
-OUR_KEYS = {*HostSettings.model_fields, *SERVICE_KEYS}
+SERVICE_KEYS = {*BY_KEY, SERVE}
+OUR_KEYS = {*HostSettings.model_fields, *BY_KEY}
 # Only the keys that pyinfra reads: sites have their own, such as ssh_allowed_users.
 SSH_KEYS = set(connector_data_meta) - set(SSH)
 ARGUMENTS = {key for key in all_argument_meta if key.startswith("_")} - {"_sudo", *SUDO}
@@ -33,8 +33,22 @@ def _ours(variables: Variables, key: str, given_as: str) -> Any:
     value = needed(variables, given_as, otherwise)
     if isinstance(value, str) and value.startswith(("[", "{")):
         fix = "In INI, write a Python literal (True, not true), and on a host's line put all of it in double quotes."
-        raise Invalid("it was read as text, not as a list or a dict", fix, given_as)
+        raise Invalid("the value was read as text, not as a list or a dict", fix, given_as)
     return value
+
+
+def _serve(variables: Variables, data: dict[str, Any]) -> dict[str, Any]:
+    """What to change in the data for `serve`, which may be the site's own word. `gpufleet_serve` never is."""
+    own = data["own_keys"] if isinstance(data.get("own_keys"), list) else []
+    if PREFIX + SERVE in variables:
+        value = _ours(variables, SERVE, PREFIX + SERVE)
+        if value not in (None, []) and not is_service_list(value):
+            raise Invalid(
+                "the value is no list of services", 'Give a list of dicts, each with a "kind".', PREFIX + SERVE
+            )
+        return {SERVE: value} | ({"own_keys": [key for key in own if key != SERVE]} if SERVE in own else {})
+    is_ours = SERVE not in own and (is_service_list(data.get(SERVE)) or is_unparsed_service_list(data.get(SERVE)))
+    return {SERVE: _ours(variables, SERVE, SERVE)} if is_ours else {}
 
 
 def host_data(variables: Variables, local: bool) -> dict[str, Any]:
@@ -48,6 +62,7 @@ def host_data(variables: Variables, local: bool) -> dict[str, Any]:
             data[key] = boolean(variables, key)  # INI's `false` is text, which pyinfra would take for true
         elif key in ARGUMENTS or (key in SSH_KEYS and not local):
             needed(variables, key)
+    data |= _serve(variables, data)
     everyday = [key for key in data if EVERYDAY.fullmatch(key)]
     if everyday and isinstance(own := data.get("own_keys", []), list):
         data["own_keys"] = [*own, *everyday]

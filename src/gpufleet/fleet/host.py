@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
+from gpufleet.fleet.service_keys import BY_KEY, SERVE, own_keys_fix, service_entries
 from gpufleet.fleet.thresholds import Thresholds
-from gpufleet.services import KINDS
 from gpufleet.services.base import Service
 from gpufleet.settings import Address, Invalid, LocalPath, Secret, Settings, Text, Variable, matching, whole_number
 
@@ -115,7 +115,7 @@ class FleetHost:
     name: str
     settings: HostSettings
     services: dict[str, Service]
-    """By their place in the inventory, such as "fastchat_workers[0]"."""
+    """By their place in the inventory, such as "serve[0]" or "fastchat_api", in the order in which they start."""
     data: Mapping[str, Any] = field(repr=False)
 
     @property
@@ -134,7 +134,8 @@ class FleetHost:
     @property
     def has_host_stack(self) -> bool:
         """It gets a torch stack at PREFIX/current, whatever its services need."""
-        return True
+        all_under_serve = self.services and all(place.startswith(f"{SERVE}[") for place in self.services)
+        return not all_under_serve or "stack" in self.settings.model_fields_set
 
     @property
     def needs_no_gpu(self) -> bool:
@@ -154,7 +155,7 @@ def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[Invento
         if isinstance(cause, Invalid):
             yield InventoryIssue(host, f"{key}.{cause.key}".strip("."), str(cause), cause.fix)
         elif detail["type"] == "missing":
-            yield InventoryIssue(host, key.strip("."), "it is missing", "Add it.")
+            yield InventoryIssue(host, key.strip("."), "the key is missing", "Add it.")
         else:
             # Only a word from a fixed set is quoted: any other value could be a secret in the wrong place.
             found = repr(detail["input"]) if detail["type"] == "literal_error" else type(detail["input"]).__name__
@@ -205,27 +206,22 @@ def parse_host(name: str, data: Mapping[str, Any], mistakes: list[InventoryIssue
         mistakes += _mistakes(name, "", error)
         settings = HostSettings()
 
-    known = [*HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]
+    # Not `serve`: `server` and `servers` are everyday words. plan/mistaken_keys.py judges those by their values.
+    known = [*HostSettings.model_fields, *BY_KEY]
     for key, value in data.items():
         if key in known or key in settings.own_keys or str(key).startswith(("_", "ssh_")):
             continue
         if meant := _meant(str(key), value, known):
-            fix = f'Did you mean {meant!r}? If it is your own, add "own_keys": ["{key}"].'
+            fix = f"Did you mean {meant!r}? {own_keys_fix(key)}"
             mistakes.append(InventoryIssue(name, key, "unknown key", fix))
 
     services = {}
-    for kind in KINDS:
-        key, value = kind.inventory_key, data.get(kind.inventory_key)
-        if value is None:
+    for entry in service_entries(data, settings.own_keys):
+        if isinstance(entry, Invalid):
+            mistakes.append(InventoryIssue(name, entry.key, str(entry), entry.fix))
             continue
-        if not isinstance(value, list | tuple if kind.several else dict):
-            shape = 'a list of dicts: [{"name": ...}]' if kind.several else "one dict; {} takes the defaults"
-            mistakes.append(InventoryIssue(name, key, f"{type(value).__name__} is not allowed here", f"Give {shape}."))
-            continue
-        entries = {f"{key}[{index}]": entry for index, entry in enumerate(value)} if kind.several else {key: value}
-        for place, entry in entries.items():
-            try:
-                services[place] = kind.model_validate(entry)
-            except ValidationError as error:
-                mistakes += _mistakes(name, place, error)
+        try:
+            services[entry.place] = entry.kind.model_validate(entry.settings)
+        except ValidationError as error:
+            mistakes += _mistakes(name, entry.place, error)
     return FleetHost(name, settings, services, data)
