@@ -1,7 +1,10 @@
 """The plan of one host."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from packaging.version import Version
 
 from gpufleet.agent.actions import wheels
 from gpufleet.agent.core.disk import digest_of
@@ -9,17 +12,18 @@ from gpufleet.agent.protocol.releases import Release, ServiceEntry
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
 from gpufleet.plan.gpus import deciding_gpus, own_gpus
+from gpufleet.plan.installed import current_stacks, released_stack
 from gpufleet.services.base import PlannedService
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
-from gpufleet.snapshot.stacks import Build
+from gpufleet.snapshot.stacks import Build, InstalledStack, Runtime
 from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StackPlan:
     lock: Lockfile
     build: Build
@@ -33,9 +37,13 @@ class StackPlan:
     def wheel(self) -> str:
         return wheels.key("deepspeed", self.lock.digest, self.build.to_json())
 
-    @property
+    @cached_property
     def id(self) -> str:
         return f"{self.lock.name}-{digest_of([self.lock.digest, self.build.to_json()])}"
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.build.accelerator == "cuda"
 
     def to_json(self) -> dict[str, Any]:
         lock = self.lock.model_dump(exclude={"extras"})
@@ -74,10 +82,51 @@ class HostPlan:
     notes: list[PlanProblem] = field(default_factory=list)
     """What does not stop a deploy."""
 
+    def stack_of(self, service: PlannedService) -> StackPlan | None:
+        """Return the stack that a service runs on, or None on a host that is not deployed to."""
+        return self.stacks.get(service.stack.name)
+
+    def services_on(self, stack: StackPlan) -> list[PlannedService]:
+        return [service for service in self.services if service.stack.name == stack.id]
+
+    def installed(self, stack: StackPlan) -> InstalledStack | None:
+        """Return that stack as the probe found it, or else the one that is in its place now."""
+        if self.snapshot is None:
+            return None
+        if stack is self.stack:
+            return self.snapshot.stack
+        present = current_stacks(self.snapshot)
+        ids = [stack.id, *(released_stack(self.snapshot, service.name) for service in self.services_on(stack))]
+        return next((present[one] for one in ids if one in present), None)
+
+    @property
+    def torch_stack(self) -> StackPlan | None:
+        """The stack whose torch tries the GPUs: one that uses them if there is any, and the host's before others."""
+        having = [stack for stack in self.stacks.values() if stack.lock.has_torch or stack is self.stack]
+        return min(having, key=lambda stack: (not stack.on_gpus, not stack.lock.has_torch), default=None)
+
+    @property
+    def installed_torch(self) -> InstalledStack | None:
+        """What the host has in the place of `torch_stack`."""
+        if not self.stacks:
+            return self.snapshot.stack if self.snapshot else None
+        return self.installed(stack) if (stack := self.torch_stack) else None
+
+    @property
+    def runtime(self) -> Runtime:
+        """The environment whose torch tries the GPUs: a stack, or the one that `python` names."""
+        return self.installed_torch or (self.snapshot.environment if self.snapshot else None) or Runtime()
+
+    @property
+    def cuda_stack(self) -> StackPlan | None:
+        """The stack that asks most of the driver."""
+        having = [stack for stack in self.stacks.values() if stack.lock.cuda]
+        return max(having, key=lambda stack: (stack.on_gpus, Version(stack.lock.least_driver or "0")), default=None)
+
     @property
     def on_gpus(self) -> bool:
         """It has GPUs, and is meant to use them."""
-        wanted = self.stack.build.accelerator == "cuda" if self.stack else self.host.settings.device != "cpu"
+        wanted = self.must_have_gpus if self.stacks else self.host.settings.device != "cpu"
         return bool(wanted and self.snapshot and self.snapshot.driver.working_gpus)
 
     @property
@@ -95,7 +144,7 @@ class HostPlan:
         if not self.snapshot or not self.on_gpus:
             return []
         needed = self._given | {gpu.index for gpu in deciding_gpus(self.host, self.snapshot)}
-        code = self.snapshot.runtime.torch.code if self.snapshot.runtime.torch else None
+        code = torch.code if (torch := self.runtime.torch) else None
         return [
             gpu
             for gpu in self.own_gpus
@@ -104,8 +153,8 @@ class HostPlan:
 
     @property
     def must_have_gpus(self) -> bool:
-        if self.stack:
-            return self.stack.build.accelerator == "cuda"
+        if self.stacks:
+            return any(stack.on_gpus for stack in self.stacks.values())
         return self.host.settings.device == "cuda" and not self.host.needs_no_gpu
 
     @property
