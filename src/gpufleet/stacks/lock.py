@@ -72,6 +72,10 @@ class Lockfile(StackSpec):
         return next((package.version for package in [*self.pypi, *self.conda] if package.name == name), None)
 
     @property
+    def has_torch(self) -> bool:
+        return bool(self.version_of("torch") or self.version_of("pytorch"))
+
+    @property
     def transformers(self) -> Transformers | None:
         version = self.version_of("transformers")
         return Transformers.of(version, self.catalogues) if version else None
