@@ -8,18 +8,20 @@ from typing import Any
 from gpufleet.agent.core.common import HostError
 from gpufleet.diagnosis.quoting import mask
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.plan.model import Plan
+from gpufleet.plan.model import Plan, StackPlan
 from gpufleet.services.base import PlannedService, Trial
 from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
 from gpufleet.validation.groups import odd_ones_out
 from gpufleet.validation.host import Host, Untried
 from gpufleet.validation.registry import PLAN, Check, Ran
+from gpufleet.validation.stacks import all_stacks, stacks_behind
 
 REACHABLE, STATE = "host.reachable", "host.state"
 PREFIX_PARTS = {"stack", "firewall", "services", "release"}
 IGNORED = skip("the inventory ignores it")
 
 # A service or a host's name, and a label.
+Subject = PlannedService | StackPlan | None
 TrialKey = tuple[PlannedService | str, str]
 
 
@@ -39,7 +41,7 @@ class Validation:
     results: Mapping[TrialKey, dict[str, Any]]
     trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
     deep: bool = False
-    _outcomes: dict[tuple[str, str, PlannedService | None], list[Finding]] = field(default_factory=dict)
+    _outcomes: dict[tuple[str, str, int], list[Finding]] = field(default_factory=dict)
 
     @cached_property
     def differences(self) -> dict[str, list[str]]:
@@ -61,29 +63,38 @@ class Validation:
                 found[index] = replace(finding, status="fail", message=message, fix=cause.fix, cause=None, service="")
         return found
 
-    def fault(self, name: str, service: PlannedService | None, check_ids: Iterable[str]) -> Finding | None:
+    def fault(self, name: str, subject: Subject, check_ids: Iterable[str]) -> Finding | None:
         for check_id in check_ids:
-            if check_id == PLAN:
-                outcome = self._refusals(name)
-            else:
-                check = self.checks[check_id]
-                if check.kinds and not (service and isinstance(service.spec, check.kinds)):
-                    continue
-                outcome = self._outcome(name, check, service if check.kinds else None)
+            outcome = self._refusals(name) if check_id == PLAN else self._as_for(name, self.checks[check_id], subject)
             for finding in outcome:
                 if finding.status == "fail" or finding.cause:
                     return finding.cause or finding
         return None
+
+    def _as_for(self, name: str, check: Check, subject: Subject) -> list[Finding]:
+        """Those of a check's findings that bear on a service, a stack or the whole host."""
+        if check.kinds:
+            applies = isinstance(subject, PlannedService) and isinstance(subject.spec, check.kinds)
+            return self._outcome(name, check, subject) if applies else []
+        if check.per != "stack":
+            return self._outcome(name, check, None)
+        stacks = [subject] if isinstance(subject, StackPlan) else stacks_behind(self.plan[name], subject)
+        return [finding for stack in stacks for finding in self._outcome(name, check, stack)]
+
+    def _subjects(self, name: str, check: Check) -> Iterable[Subject]:
+        if check.per == "stack":
+            return all_stacks(self.plan[name])
+        services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
+        return [*services, None] if check.on_host else services
 
     def of_host(self, name: str, selected: Collection[str]) -> Iterator[Finding]:
         refusals = [refusal for refusal in self._refusals(name) if refusal.check in selected]
         yield from refusals
         refused = {refusal.check for refusal in refusals}
         for check in (check for check in self.checks.values() if check.id in selected and check.id not in refused):
-            services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
-            subjects: list[PlannedService | None] = [*services, None] if check.on_host else [*services]
-            found = [finding for subject in subjects for finding in self._outcome(name, check, subject)]
-            yield from dict.fromkeys(found or self._label(name, check.id, [skip("the host has no such service")]))
+            found = [one for subject in self._subjects(name, check) for one in self._outcome(name, check, subject)]
+            none = "it applies to none of the host's stacks" if check.per == "stack" else "the host has no such service"
+            yield from dict.fromkeys(found or self._label(name, check.id, [skip(none)]))
 
     def _label(
         self, name: str, check_id: str, findings: Iterable[Finding], service: PlannedService | None = None
@@ -114,15 +125,16 @@ class Validation:
             found += self._label(name, problem.check, [blocked(cause) if cause else own])
         return found
 
-    def _outcome(self, name: str, check: Check, service: PlannedService | None) -> list[Finding]:
+    def _outcome(self, name: str, check: Check, subject: Subject) -> list[Finding]:
         if self.plan[name].problems and (refusals := self._refusals(name, check.id)):
             return refusals
-        key = (name, check.id, service)
+        key = (name, check.id, id(subject))
         if key not in self._outcomes:
-            self._outcomes[key] = self._label(name, check.id, self._run(name, check, service), service)
+            service = subject if isinstance(subject, PlannedService) else None
+            self._outcomes[key] = self._label(name, check.id, self._run(name, check, subject), service)
         return self._outcomes[key]
 
-    def _run(self, name: str, check: Check, service: PlannedService | None) -> list[Finding]:
+    def _run(self, name: str, check: Check, subject: Subject) -> list[Finding]:
         plan = self.plan[name]
         if plan.host.settings.maintenance:
             return [skip("the host is in maintenance")]
@@ -137,7 +149,7 @@ class Validation:
             return [skip("it runs only with --deep")]
         # Nothing that a foreign or untrusted prefix holds says anything about this entry.
         rests_on_prefix = plan.snapshot.state.refusal and (check.kinds or PREFIX_PARTS & set(check.reads))
-        if cause := self.fault(name, service, [*[STATE] * bool(rests_on_prefix), *check.needs]):
+        if cause := self.fault(name, subject, [*[STATE] * bool(rests_on_prefix), *check.needs]):
             return [blocked(cause)]
         if PLAN in check.needs and check.kinds and any(problem.unmeasured for problem in plan.problems):
             return [unknown("its plan is unknown, since the GPUs could not be read")]
@@ -146,11 +158,13 @@ class Validation:
                 fix = "Try again with a longer --timeout." if error.startswith("no result within") else "Fix that."
                 return [unknown(f"the probe could not read its {part}: {error}", fix)]
 
+        service = subject if isinstance(subject, PlannedService) else None
         function = check.on_service if service else check.on_host
         assert function
         host = Host(self, plan, plan.snapshot)
         try:
-            given: Any = function(host, *([service] if service else [_ran(host, check)] if check.command else []))
+            more = [subject] if service or check.per == "stack" else [_ran(host, check)] if check.command else []
+            given: Any = function(host, *more)
             found = [given] if isinstance(given, Finding) else [] if given is None else list(given)
             if not all(isinstance(finding, Finding) for finding in found):
                 raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
@@ -161,6 +175,6 @@ class Validation:
             if check.built_in:  # its branches that find faults are the least run, so a crash most likely hides one
                 return [fail(message, "This is a bug in gpufleet. Report it, and look at the host by hand.")]
             return [unknown(message)]
-        if found or (check.kinds and not service):
+        if found or check.per == "stack" or (check.kinds and not service):
             return found
         return [ok(f"{service.name}: {check.summary}" if service else check.summary)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpufleet.plan.model import HostPlan
+from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.services.base import PlannedService, Trial
 from gpufleet.snapshot.host import Snapshot
@@ -54,11 +54,11 @@ class Host:
         """What this host was asked to try."""
         return self._validation.trials.get((self.name, label))
 
-    def fault(self, subject: PlannedService | str, *check_ids: str) -> Finding | None:
-        """The failure behind the first of those checks that does not hold, for any host or a service of one."""
+    def fault(self, subject: PlannedService | StackPlan | str, *check_ids: str) -> Finding | None:
+        """The failure behind the first of those checks that does not hold, for a host, a service or an own stack."""
         if isinstance(subject, str):
             return self._validation.fault(subject, None, check_ids)
-        return self._validation.fault(subject.host, subject, check_ids)
+        return self._validation.fault(self.name if isinstance(subject, StackPlan) else subject.host, subject, check_ids)
 
     def gpu_fault(self, service: PlannedService) -> Finding | None:
         """The failure of one of the GPUs that a service of this host has, or had at its deploy."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from gpufleet.errors import UsageError, suggest
 from gpufleet.resources import BUNDLED, builtin_and_own
@@ -48,6 +48,7 @@ class Check:
     on_service: Callable[..., Iterable[Finding]] | None = None
     on_host: Callable[..., Iterable[Finding]] | None = None
     built_in: bool = False
+    per: str = "host"
 
     def and_on_host(self, function: Callable[..., Iterable[Finding]]) -> Check:
         """Give a check of services a part that looks at the host as a whole."""
@@ -61,6 +62,7 @@ def check(
     needs: Sequence[str] = (),
     reads: Sequence[str] = (),
     services: Sequence[type[Service]] = (),
+    per: Literal["host", "stack"] = "host",
     deep: bool = False,
     reads_log: bool = False,
     command: str | Sequence[str] | None = None,
@@ -83,7 +85,9 @@ def check(
         summary, _, details = inspect.cleandoc(function.__doc__ or "It holds.").partition("\n")
         parts = (function, None) if services else (None, function)
         texts = (summary, " ".join(details.split()))
-        return Check(check_id, needs, reads, tuple(services), *texts, deep, reads_log, words, timeout, *parts)
+        made = Check(check_id, needs, reads, tuple(services), *texts, deep, reads_log, words, timeout, *parts)
+        made.per = per
+        return made
 
     return register
 
