@@ -16,11 +16,11 @@ from gpufleet.validation.registry import PLAN
 
 def _why_no_gpu(host: Host) -> PlanProblem | None:
     """None where it has a driver that starts, or needs none."""
-    snapshot, stack, torch = host.snapshot, host.plan.stack, host.snapshot.runtime.torch
+    snapshot, stack, torch = host.snapshot, host.plan.cuda_stack, host.plan.runtime.torch
     has_traces = snapshot.nvidia.gpus_on_bus or snapshot.nvidia.module_version or snapshot.driver.fault != "no library"
     if not snapshot.driver.error or not (host.plan.must_have_gpus or (host.settings.device == "auto" and has_traces)):
         return None
-    return no_gpu(snapshot, stack.lock.least_driver if stack else cuda.least_driver((torch and torch.cuda) or "13.0"))
+    return no_gpu(snapshot, (stack and stack.lock.least_driver) or cuda.least_driver((torch and torch.cuda) or "13.0"))
 
 
 def _report(host: Host, problem: PlanProblem) -> Finding:
@@ -63,7 +63,7 @@ def libraries_match(host: Host) -> Iterator[Finding]:
 @check("driver.version", needs=["driver.libraries"], reads=["driver", "environment"])
 def driver_suits_torch(host: Host) -> Iterator[Finding]:
     """The driver is new enough for torch's CUDA."""
-    driver, torch, stack = host.snapshot.driver, host.snapshot.runtime.torch, host.plan.stack
+    driver, torch, stack = host.snapshot.driver, host.plan.runtime.torch, host.plan.cuda_stack
     needed = stack.lock.cuda if stack else torch.cuda if torch else None
     if not host.plan.on_gpus:
         yield skip("it uses no GPU")

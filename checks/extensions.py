@@ -9,13 +9,21 @@ from pathlib import Path
 from packaging.version import Version
 
 from gpufleet.agent.probe.build_locks import LOCAL_FILESYSTEMS
+from gpufleet.agent.protocol.results import ExtensionBuild
+from gpufleet.agent.trials import compute
+from gpufleet.plan.model import HostPlan
+from gpufleet.services.base import Label, Trial, trial
 from gpufleet.snapshot.stacks import Extensions
 from gpufleet.snapshot.tooling import BuildLock
+from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
+from gpufleet.validation.deep import emptiest_gpu, torch_interpreter
 from gpufleet.validation.findings import Repair
 
 # From here torch takes an flock, which dies with its holder, and leaves the file.
 FLOCK_TORCH = (2, 14)
+BUILD_SECONDS = 900
+EXTENSION = Label[ExtensionBuild]("extension")
 
 
 def _mismatch(found: Extensions) -> str | None:
@@ -120,21 +128,46 @@ def no_stale_lock(host: Host) -> Iterator[Finding]:
         yield ok(f"there is no build lock in {caches}")
 
 
-@check("extensions.build", needs=["stack.packages", "extensions.abi"], reads=["stack", "environment"], deep=True)
+def _build_trial(host: HostPlan) -> Iterator[Trial]:
+    runtime, toolkit, built = torch_interpreter(host), host.runtime.toolkit, host.runtime.extensions
+    nvcc = toolkit.version if toolkit else None
+    if runtime is None or (host.on_gpus and not nvcc):
+        return
+    gpu = emptiest_gpu(host)
+    gpus = ([gpu] if gpu else host.compute_gpus[:1]) if host.on_gpus else []
+    usual = ["fused_adam", "cpu_adam"] if host.on_gpus else ["cpu_adam"]
+    yield trial(compute.extension, host.host.name, EXTENSION)(
+        runtime=runtime,
+        op=next((op for op in usual if built and op in built.ops), usual[0]),
+        uuid=gpu.uuid if gpu else None,
+        architectures=[cuda.dotted(cuda.target(one.capability, nvcc or "0") or one.capability) for one in gpus],
+        timeout=BUILD_SECONDS,
+    )
+
+
+@check(
+    "extensions.build",
+    needs=["stack.packages", "extensions.abi"],
+    consults=["gpu.compute"],
+    reads=["stack", "environment"],
+    deep=True,
+    trials=_build_trial,
+)
 def new_extension_works(host: Host) -> Iterator[Finding]:
     """A new extension compiles, loads and computes as the services' user, and an op of DeepSpeed agrees with torch.
 
     It has 15 minutes.
     """
-    runtime, request = host.snapshot.runtime, host.request("extension")
+    runtime = host.plan.runtime
     tools = ["toolkit.files", "toolkit.version"] * host.plan.on_gpus + ["toolkit.compiler"]
-    if request is None:
+    if host.trial(EXTENSION) is None:
         cause = host.fault(host.name, *tools)
         yield (
             blocked(cause) if cause else skip("there is no nvcc" if runtime.torch else "no torch is known on this host")
         )
         return
-    result, op = host.trial(host.name, "extension"), request.arguments["op"]
+    result = host.result(host.name, EXTENSION)
+    op = result.get("op")
     user = result.get("user", host.snapshot.layout.user)
     step = "build" if result["error"] else result["step"]
     if step:

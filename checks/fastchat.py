@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
-from gpufleet.services.base import PlannedService
-from gpufleet.services.fastchat import Controller, Member, Worker, controller_of, workers_of
-from gpufleet.services.fastchat_fronts import models_behind
+from gpufleet.services.base import PlannedService, is_kind
+from gpufleet.services.fastchat import CONTROLLER, FROM, REGISTRY, Controller, Member, Worker, controller_of, workers_of
+from gpufleet.services.openai import models_behind
 from gpufleet.settings import is_loopback
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
 
@@ -20,10 +20,10 @@ def _open_port(service: PlannedService, clients: str) -> str:
 def _controller_answers(host: Host, controller: PlannedService) -> Finding:
     if cause := host.fault(controller, "service.running"):
         return blocked(cause)
-    if error := host.trial(controller, "controller")["error"]:
+    if error := host.result(controller, CONTROLLER)["error"]:
         cause = host.fault(controller, "service.config")
         return blocked(cause) if cause else host.wedged(controller, f"{controller.name} does not answer: {error}")
-    calls = {one.host: host.tried(one, "controller") for one in controller.clients if one.host != host.name}
+    calls = {one.host: host.result_or_none(one, CONTROLLER) for one in controller.clients if one.host != host.name}
     errors = [call["error"] for call in calls.values() if call]
     if len(errors) > 1 and all(errors):
         return fail(f"no other host reaches {controller.name}: {errors[0]}", _open_port(controller, "the workers"))
@@ -41,7 +41,7 @@ def reaches_controller(host: Host, service: PlannedService) -> Iterator[Finding]
         yield _controller_answers(host, controller)
     elif cause := host.fault(controller, "fastchat.controller"):
         yield blocked(cause)
-    elif error := host.trial(service, "controller")["error"]:
+    elif error := host.result(service, CONTROLLER)["error"]:
         yield fail(f"{service.name} cannot reach {controller.label}: {error}", _open_port(controller, host.name))
     else:
         yield ok(f"{service.name} reaches {controller.label}")
@@ -74,13 +74,13 @@ def worker_is_reached(host: Host, worker: PlannedService) -> Iterator[Finding]:
     Reported on the worker's host.
     """
     clients = {client.host: client for client in worker.clients if client.host != host.name}
-    calls = {name: call for name in clients if (call := host.tried(worker, f"from {name}"))}
+    calls = {name: call for name in clients if (call := host.result_or_none(worker, FROM.of(name)))}
     failed = {name: call["error"] for name, call in calls.items() if call["error"]}
     advertised = urlsplit(_advertised(worker))
     if advertised.port != worker.port or (clients and is_loopback(advertised.hostname or "")):
         message = f"{worker.name} advertises {advertised.geturl()}, where its callers do not find it"
         yield fail(message, fix=f"Start it with --worker-address {worker.url}.")
-    elif error := host.trial(worker, f"from {host.name}")["error"]:
+    elif error := host.result(worker, FROM.of(host.name))["error"]:
         cause = host.fault(worker, "service.config")
         yield (blocked(cause) if cause else host.wedged(worker, f"{worker.name} does not answer its own host: {error}"))
     elif failed and (cause := _cut_off(host, worker, failed)):
@@ -101,21 +101,23 @@ def _is_at(worker: PlannedService, address: str) -> bool:
     return urlsplit(address).hostname == worker.address
 
 
-def _unlocated(workers: list[PlannedService], models: list[str]) -> PlannedService | None:
+def _unlocated(workers: list[PlannedService[Worker]], models: list[str]) -> PlannedService[Worker] | None:
     """A worker of those models whose host is silent or in maintenance, and so has no known address."""
     for worker in workers:
-        assert isinstance(worker.spec, Worker)
         if worker.address is None and set(models) <= set(worker.spec.served_names(worker.managed)):
             return worker
     return None
 
 
 def _unknown_workers(host: Host, controller: PlannedService) -> Iterator[Finding]:
-    registry, workers = host.trial(controller, "registry"), workers_of(controller)
+    registry, workers = host.result(controller, REGISTRY), workers_of(controller)
     fix = f"Stop it, and close port {controller.port} to all but the fleet. Then: {host.restart(controller)}"
     if registry["workers"] is None:
-        statuses = [host.tried(worker, f"from {worker.host}") or {} for worker in workers]
-        known = {*(name for status in statuses for name in status.get("models", [])), *models_behind(controller)}
+        statuses = [host.result_or_none(worker, FROM.of(worker.host)) for worker in workers]
+        known = {
+            *(name for status in statuses if status for name in status.get("models", [])),
+            *models_behind(controller),
+        }
         if foreign := sorted(set(registry["models"]) - known):
             yield fail(f"no worker of the inventory serves {foreign!r}, which {controller.name} lists", fix)
         else:
@@ -149,14 +151,13 @@ def registry_equals_inventory(host: Host, service: PlannedService) -> Iterator[F
     unknown. A worker whose host is silent or in maintenance, and has no `address`, excuses one entry for its models.
     """
     controller = controller_of(service)
-    registry = host.trial(controller, "registry")
+    registry = host.result(controller, REGISTRY)
     if registry["error"]:
         yield unknown(f"the registry of {controller.label} could not be read: {registry['error']}")
     elif controller is service:
         yield from _unknown_workers(host, controller)
-    else:
-        assert isinstance(service.spec, Worker)
-        models = host.trial(service, f"from {host.name}").get("models", service.spec.served_names(service.managed))
+    elif is_kind(service, Worker):
+        models = host.result(service, FROM.of(host.name)).get("models", service.spec.served_names(service.managed))
         listed = (
             registry["models"] if registry["workers"] is None else registry["workers"].get(_advertised(service), [])
         )

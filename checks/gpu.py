@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 
+from gpufleet.agent.protocol.results import GpuFaults
+from gpufleet.agent.trials import compute
 from gpufleet.plan.fit import fit_on, is_loaded
 from gpufleet.plan.health import ask_provider, within_reach
-from gpufleet.services.base import GpuService, PlannedService
+from gpufleet.plan.model import HostPlan
+from gpufleet.services.base import GpuService, Label, PlannedService, Trial, trial
 from gpufleet.services.memory import TRIAL_MIB, gib
 from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.snapshot.tooling import Code
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
-from gpufleet.validation.deep import has_room
+from gpufleet.validation.deep import GPU_SECONDS, has_room, torch_interpreter
 from gpufleet.validation.registry import PLAN
 
 NO_GPU = "it uses no GPU"
 # Less than any CUDA context takes.
 CONTEXT_MIB = 64
+PRODUCT = Label[GpuFaults]("product")
+COPIES = Label[GpuFaults]("copies")
 
 
 def _lack(what: str, code: Code, gpus: list[Gpu], fix: str) -> Finding | None:
@@ -35,7 +40,7 @@ def code_suits_gpus(host: Host) -> Iterator[Finding]:
 
     PTX alone is a warning.
     """
-    torch, deepspeed = host.snapshot.runtime.torch, host.snapshot.runtime.deepspeed
+    torch, deepspeed = host.plan.runtime.torch, host.plan.runtime.deepspeed
     gpus = host.plan.compute_gpus
     if not host.plan.on_gpus or torch is None:
         yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
@@ -130,21 +135,30 @@ def _too_full(gpus: list[Gpu]) -> Finding:
     )
 
 
+def _products(host: HostPlan) -> Iterator[Trial]:
+    """A process for each GPU, so that one that hangs does not hide the others."""
+    if runtime := torch_interpreter(host):
+        for gpu in filter(has_room, host.compute_gpus):
+            product = trial(compute.gpus, host.host.name, PRODUCT.of(gpu.uuid))
+            yield product(runtime=runtime, test="product", uuids=[gpu.uuid], timeout=GPU_SECONDS)
+
+
 @check(
     "gpu.compute",
     needs=["stack.packages", "driver.version", "driver.fabric-manager", "gpu.arch"],
     reads=["driver"],
     deep=True,
+    trials=_products,
 )
 def gpus_compute(host: Host) -> Iterator[Finding]:
     """A matrix product is right on every GPU."""
-    if not host.plan.on_gpus or host.snapshot.runtime.torch is None:
+    if not host.plan.on_gpus or host.plan.runtime.torch is None:
         yield skip("no torch is known on this host" if host.plan.on_gpus else NO_GPU)
         return
     gpus = host.plan.compute_gpus
     by_fault: dict[str | None, list[Gpu]] = {}
     for gpu in filter(has_room, gpus):
-        result = host.trial(host.name, f"product {gpu.uuid}")
+        result = host.result(host.name, PRODUCT.of(gpu.uuid))
         fault = result["error"] or next((one["fault"] for one in result["faults"]), None)
         by_fault.setdefault(fault, []).append(gpu)
     for fault, tried in by_fault.items():
@@ -155,7 +169,15 @@ def gpus_compute(host: Host) -> Iterator[Finding]:
         yield _too_full(untried)
 
 
-@check("gpu.p2p", services=[GpuService], needs=[PLAN, "gpu.compute"], reads=["driver"], deep=True)
+def _copies(host: HostPlan) -> Iterator[Trial]:
+    for service in host.services:
+        uuids = [gpu.uuid for gpu in service.gpus if has_room(gpu)]
+        if len(uuids) > 1 and (runtime := torch_interpreter(host)):
+            copies = trial(compute.gpus, host.host.name, COPIES.of(service.name))
+            yield copies(runtime=runtime, test="copy", uuids=uuids, timeout=GPU_SECONDS)
+
+
+@check("gpu.p2p", services=[GpuService], needs=[PLAN, "gpu.compute"], reads=["driver"], deep=True, trials=_copies)
 def copies_arrive(host: Host, service: PlannedService) -> Iterator[Finding]:
     """A copy arrives intact between every pair of the service's GPUs, both ways."""
     tried = list(filter(has_room, service.gpus))
@@ -163,7 +185,7 @@ def copies_arrive(host: Host, service: PlannedService) -> Iterator[Finding]:
         yield skip(f"{service.name} does not span several GPUs")
         return
     if len(tried) > 1:
-        result = host.trial(host.name, f"copies {service.name}")
+        result = host.result(host.name, COPIES.of(service.name))
         faults = [
             f"from GPU {tried[one['places'][0]].index} to GPU {tried[one['places'][1]].index}, {one['fault']}"
             for one in result.get("faults", [])

@@ -42,7 +42,7 @@ def _shortages(host: Host, own: set[int]) -> Iterator[tuple[int, str, int]]:
         yield len(listed), "the PCI bus has", len(snapshot.nvidia.gpus_on_bus) - len(unlisted)
     deployed = snapshot.release.gpus if snapshot.release else []
     yield sum(gpu.index in own or gpu.uuid in deployed for gpu in listed), "it was deployed with", len(deployed)
-    yield len(listed), "a GPU host needs", int(host.settings.device == "cuda" and not host.plan.stack)
+    yield len(listed), "a GPU host needs", int(host.settings.device == "cuda" and not host.plan.stacks)
 
 
 @check("gpu.count", needs=["driver.libraries"], reads=["driver", "nvidia"])

@@ -6,7 +6,7 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 from gpufleet.agent.core.common import mask_credentials
 from gpufleet.agent.core.drift import PROXY_VARIABLES
 from gpufleet.plan.changes import port_problems
-from gpufleet.services.base import PlannedService, Service
+from gpufleet.services.base import ANSWERS, PlannedService, Service
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
 
 
@@ -36,7 +36,8 @@ def ports_are_ours(host: Host, service: PlannedService) -> Iterator[Finding]:
     A web UI or API that answers beyond loopback with no login is a warning.
     """
     problems = list(port_problems(service, host.snapshot)) if service.managed else []
-    status = (host.tried(service, "answers") or {}).get("status")
+    answer = host.result_or_none(service, ANSWERS)
+    status = answer.get("status") if answer else None
     walled = host.snapshot.firewall and service.port in host.snapshot.firewall.ports
     if problems:
         yield from (fail(problem.message, problem.fix) for problem in problems)

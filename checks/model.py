@@ -6,7 +6,7 @@ from gpufleet.fleet.fleet import is_commit
 from gpufleet.plan.changes import missing_sources
 from gpufleet.plan.commits import commit_on
 from gpufleet.plan.loading import has_loaded
-from gpufleet.services.base import GpuService, PlannedService
+from gpufleet.services.base import GpuService, PlannedService, archives_of
 from gpufleet.services.language import LanguageService
 from gpufleet.settings import ModelRef
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
@@ -20,10 +20,15 @@ def files_are_whole(host: Host, service: PlannedService) -> Iterator[Finding]:
 
     The services' user can read them.
     """
-    if service.managed and host.snapshot.stack is None and (cause := host.fault(service, "stack.packages")):
+    stack = host.plan.stack_of(service)
+    if (
+        service.managed
+        and not (stack and host.plan.installed(stack))
+        and (cause := host.fault(service, "stack.packages"))
+    ):
         yield blocked(cause)  # nothing was ever deployed
         return
-    archives = service.spec.archives(host.workspace) if service.managed else []
+    archives = archives_of(service.spec, host.workspace) if service.managed else []
     keys = [ref.label for ref in service.spec.model_refs()] + [archive.file for archive in archives]
     states = {key: host.snapshot.models[key] for key in keys if key in host.snapshot.models}
     faulty = next((state for state in states.values() if state.fault), None)

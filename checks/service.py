@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from gpufleet.agent.core.drift import changed_settings, changed_variables
-from gpufleet.services.base import PlannedService, Service
+from gpufleet.plan.mistaken_keys import mistaken_keys
+from gpufleet.services.base import ANSWERS, PlannedService, Service
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
@@ -15,7 +16,7 @@ ON_GPU = ("driver.libraries", "driver.fabric-manager", "gpu.compute")
 
 def _why_down(host: Host, service: PlannedService) -> Finding | None:
     seen = host.snapshot.services.get(service.name)
-    answer = host.tried(service, "answers")
+    answer = host.result_or_none(service, ANSWERS)
     log = f"See why: {host.read_log(service)}"
     if service.managed and seen is None:
         return fail(f"{service.name} is not installed", fix=host.deploy_again())
@@ -73,7 +74,8 @@ def runs_as_planned(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The service runs with the planned settings.
 
     That is its unit, files, environment and secrets. No service is left that the inventory lacks. A secret that the
-    control machine lacks makes it unknown. The launcher of another version of gpufleet is a warning.
+    control machine lacks makes it unknown. The launcher of another version of gpufleet is a warning, and so is an
+    inventory key that looks like services but is not read.
     """
     wanted, seen = host.plan.as_launched(service), host.snapshot.services.get(service.name)
     if wanted is None or seen is None:
@@ -106,5 +108,9 @@ def runs_as_planned(host: Host, service: PlannedService) -> Iterator[Finding]:
 
 @runs_as_planned.and_on_host
 def nothing_else_runs(host: Host) -> Iterator[Finding]:
-    for name in sorted(host.snapshot.services.keys() - {service.name for service in host.plan.services}):
-        yield fail(f"{name} is installed, but is not in the inventory", fix=host.deploy_again())
+    extra = sorted(host.snapshot.services.keys() - {service.name for service in host.plan.services})
+    mistaken = list(mistaken_keys(host.plan.host, extra))
+    yield from (warn(problem.message, problem.fix) for problem, stops in mistaken if not stops)
+    fix = next((f"{problem.message}. {problem.fix}" for problem, stops in mistaken if stops), host.deploy_again())
+    for name in extra:
+        yield fail(f"{name} is installed, but is not in the inventory", fix=fix)

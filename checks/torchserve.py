@@ -3,27 +3,27 @@
 from collections.abc import Iterator
 
 from gpufleet.services.base import PlannedService
-from gpufleet.services.torchserve import TorchServe
+from gpufleet.services.torchserve import EXAMINATION, JAVA, SNAPSHOTS, TorchServe
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 
 LEAST_JAVA = 17
 
 
-@check("torchserve.java", services=[TorchServe])
-def java_is_new_enough(host: Host, service: PlannedService) -> Iterator[Finding]:
+@check("torchserve.java", services=TorchServe)
+def java_is_new_enough(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
     """TorchServe has Java 17 or newer."""
-    result = host.trial(service, "java")
+    result = host.result(service, JAVA)
     if not result["error"] and result["major"] >= LEAST_JAVA:
         yield ok(f"{service.name} has Java {result['major']}")
-    elif service.managed and (cause := host.fault(service, "stack.packages")):
+    elif service.managed and (cause := host.fault(service, "stack.packages", "extensions.abi")):
         yield blocked(cause)
     else:
         message = result["error"] or f"Java is {result['major']}, and TorchServe needs {LEAST_JAVA}"
         yield fail(f"{service.name}: {message}", fix=f"Give it Java {LEAST_JAVA} or newer, through JAVA_HOME.")
 
 
-@check("torchserve.token", services=[TorchServe], needs=["service.running"])
-def key_works(host: Host, service: PlannedService) -> Iterator[Finding]:
+@check("torchserve.token", services=TorchServe, needs=["service.running"])
+def key_works(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
     """TorchServe asks for a key, and accepts the one in its key file.
 
     An expired key is renewed, with a warning.
@@ -32,7 +32,7 @@ def key_works(host: Host, service: PlannedService) -> Iterator[Finding]:
         message = f"{service.name}: {holder}, of another user, holds port {service.ports['management_port']}"
         yield fail(f"{message}, so no key was sent there", fix="Correct management_port in the inventory.")
         return
-    result = host.trial(service, "examination")
+    result = host.result(service, EXAMINATION)
     print_key = f"invoke key --limit {host.name} --service {service.name}"
     if result["error"]:
         yield unknown(f"{service.name}: its key could not be tried: {result['error']}")
@@ -49,22 +49,22 @@ def key_works(host: Host, service: PlannedService) -> Iterator[Finding]:
         yield ok(f"{service.name} requires a key, and accepts its own")
 
 
-@check("torchserve.snapshot", services=[TorchServe], needs=["service.running"])
-def config_is_not_overridden(host: Host, service: PlannedService) -> Iterator[Finding]:
+@check("torchserve.snapshot", services=TorchServe, needs=["service.running"])
+def config_is_not_overridden(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
     """No old snapshot overrides TorchServe's configuration."""
     jvm = service.listener
     if jvm is None or jvm.env is None:
         yield unknown(f"{service.name}: its process cannot be read", fix="Validate as root, or as its user.")
         return
     config = jvm.env.get("TS_CONFIG_FILE") or dict(zip(jvm.command, jvm.command[1:], strict=False)).get("-f")
-    listing = {} if config or "-ncs" in jvm.command else host.trial(service, "snapshots")
-    snapshots = listing.get("files", [])
+    listing = None if config or "-ncs" in jvm.command else host.result(service, SNAPSHOTS)
+    snapshots = listing.get("files", []) if listing else []
     fix = "Start it with --ts-config FILE and --ncs, and without TS_CONFIG_FILE."
     if config and (config.endswith(".cfg") or (service.managed and config != f"{service.files}/config.properties")):
         yield fail(f"{service.name} takes its settings from {config}", fix)
     elif any(name.endswith("-shutdown.cfg") for name in snapshots) or len(snapshots) > 1:
         yield fail(f"{service.name} starts from its last snapshot, not from config.properties", fix)
-    elif listing.get("error"):
+    elif listing and listing["error"]:
         yield unknown(f"{service.name}: its snapshots cannot be listed: {listing['error']}", fix)
     elif snapshots:
         yield warn(f"{service.name} will start from its snapshot {snapshots[-1]} next time", fix)
@@ -72,18 +72,17 @@ def config_is_not_overridden(host: Host, service: PlannedService) -> Iterator[Fi
         yield ok(f"{service.name} reads no snapshot")
 
 
-def _not_renewed(service: PlannedService, refusal: str) -> Finding:
+def _not_renewed(service: PlannedService, refusal: str | None) -> Finding:
     return skip(f"{service.name}: {refusal}, and the inventory ignores torchserve.token, which would renew it")
 
 
-@check("torchserve.workers", reads_log=True, services=[TorchServe], needs=["torchserve.token"])
-def workers_are_ready(host: Host, service: PlannedService) -> Iterator[Finding]:
+@check("torchserve.workers", reads_log=True, services=TorchServe, needs=["torchserve.token"])
+def workers_are_ready(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
     """Every planned worker of every model is READY.
 
     `/ping` is not trusted: it says Healthy with no working model.
     """
-    assert isinstance(service.spec, TorchServe)
-    result = host.trial(service, "examination")
+    result = host.result(service, EXAMINATION)
     if result["error"]:
         cause = host.fault(service, "service.config")
         yield (blocked(cause) if cause else host.wedged(service, f"{service.name} does not answer: {result['error']}"))
@@ -108,17 +107,16 @@ def workers_are_ready(host: Host, service: PlannedService) -> Iterator[Finding]:
             yield fail(f"{service.name}: {name} {state}, whatever /ping says", fix=f"See why: {host.read_log(service)}")
 
 
-@check("torchserve.predict", reads_log=True, services=[TorchServe], needs=["torchserve.workers"])
-def sample_is_answered(host: Host, service: PlannedService) -> Iterator[Finding]:
+@check("torchserve.predict", reads_log=True, services=TorchServe, needs=["torchserve.workers"])
+def sample_is_answered(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
     """Each model answers its sample request, with no NaN."""
-    assert isinstance(service.spec, TorchServe)
-    result = host.trial(service, "examination")
+    result = host.result(service, EXAMINATION)
     if result.get("expired"):
         yield _not_renewed(service, result["key_refused"])
         return
     models = result.get("models", {})
     for name, model in service.spec.models.items():
-        prediction = models.get(name, {}).get("prediction")
+        prediction = models[name].get("prediction") if name in models else None
         if model.sample is None:
             yield unknown(f"{service.name}: {name} has no sample to try", fix=f"Give {name} a sample in the inventory.")
         elif prediction is None:

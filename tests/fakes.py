@@ -1,15 +1,21 @@
 """Fake fleets, for the pure parts: snapshots and trial results are data, so a test can write them."""
 
+from functools import cache
+
+from pydantic import TypeAdapter
+
 from gpufleet.agent.core.common import HostError
+from gpufleet.agent.protocol import results as result_types
+from gpufleet.agent.trials import collective, compute, fastchat, fastchat_tasks, mii, openai, shell, torchserve, web
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
+from gpufleet.services.base import archives_of
 from gpufleet.snapshot.hardware import Driver, Gpu, GpuProcess
 from gpufleet.snapshot.host import Snapshot
-from gpufleet.validation.deep import deep_rounds
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.registry import load_checks, select_checks
-from gpufleet.validation.run import later_trials, plan_trials
+from gpufleet.validation.rounds import rounds
 from tests.support import ROOT
 
 COMMIT = "a" * 40
@@ -114,7 +120,7 @@ def after_deploy(plan):
         for one in plan.services
     ]
     keys = [ref.label for one in plan.services for ref in one.spec.model_refs()]
-    keys += [archive.file for one in plan.services for archive in one.spec.archives(one.workspace)]
+    keys += [archive.file for one in plan.services for archive in archives_of(one.spec, one.workspace)]
     stack = plan.stack.to_json() | {"name": plan.stack.lock.name, "count": 135, "changes": [], "extensions": EXTENSIONS}
     lock = plan.stack.lock
     stack |= tooling(lock.version_of("torch"), lock.cuda, lock.architectures)
@@ -132,32 +138,49 @@ def after_deploy(plan):
     return Snapshot.model_validate(plan.snapshot.model_dump() | found)
 
 
-def _good_result(service, trial):
+def _healthy(service, trial):
+    """What a trial finds where all is well."""
     workers = {peer.url: ["w", "model"] for peer in getattr(service, "upstreams", []) if peer.listener}
     model = {"registered": True, "wanted": 1, "workers": ["READY"], "prediction": {"error": None}}
     embeds = trial.arguments.get("declared") == "embed"
     task = "embed" if embeds else "generate"
     other_task = {"task": task, "untried": f"its task is to {task}"}
     text, vectors = {"text": " 17, 18, 19,"}, {"fault": None, "size": 384, "like": 0.8, "unlike": 0.1}
-    return {"error": None} | {
-        "fastchat.registry": {"workers": workers, "models": ["model", "w"]},
-        "fastchat.worker": {"models": ["w", "model"]},
-        "fastchat_tasks.generate": other_task if embeds else text,
-        "fastchat_tasks.embed": vectors if embeds else other_task,
-        "fastchat.api_stream": text,
-        "fastchat_tasks.api_embed": vectors,
-        "mii.examine": text,
-        "compute.cards": {"faults": []},
-        "compute.extension": {"step": None, "ran": True, "gap": 1e-6},
-        "collective.all_reduce": {"stage": "sum", "fault": None, "unreached": []},
-        "collective.within_host": {
-            "ranks": [{"stage": "sum", "fault": None} for _ in trial.arguments.get("uuids", [])]
-        },
-        "web.answers": {"status": 401},
-        "torchserve.java": {"major": 17},
-        "torchserve.snapshots": {"files": []},
-        "torchserve.examine": {"key_refused": None, "renewed": [], "open": False, "models": {"m": model}},
-    }.get(trial.action, {})
+    rank = {"stage": "sum", "fault": None, "stuck": False}
+    return {
+        fastchat.controller: {"models": ["model", "w"]},
+        fastchat.registry: {"workers": workers, "models": ["model", "w"]},
+        fastchat.worker: {"models": ["w", "model"]},
+        fastchat.api_stream: text,
+        fastchat.api_embed: vectors,
+        fastchat_tasks.generate: other_task if embeds else text,
+        fastchat_tasks.embed: vectors if embeds else other_task,
+        openai.generate: text | {"busy": None},
+        openai.embed: vectors,
+        mii.examine: text,
+        compute.gpus: {"faults": []},
+        compute.extension: {"op": trial.arguments.get("op"), "step": None, "ran": True, "gap": 1e-6},
+        collective.all_reduce: rank | {"unreached": []},
+        collective.within_host: {"ranks": [rank for _ in trial.arguments.get("uuids", [])]},
+        shell.run: {"status": 0, "output": ""},
+        web.answers: {"status": 401},
+        torchserve.java: {"major": 17},
+        torchserve.snapshots: {"files": []},
+        torchserve.examine: {"key_refused": None, "renewed": [], "open": False, "models": {"m": model}},
+    }[trial.function]
+
+
+@cache
+def _result_type(function):
+    return TypeAdapter(getattr(result_types, function.__annotations__["return"]))
+
+
+def fake_result(service, trial, changes):
+    """The healthy result with a test's changes. It must be of the type that the agent's function returns."""
+    result = {"error": None} | _healthy(service, trial) | changes
+    _result_type(trial.function).validate_python(result, strict=True, extra="forbid")
+    # As from a trial that raised, so that a check that reads more fails here too.
+    return changes if set(changes) == {"error"} else result
 
 
 class FakeFleet:
@@ -167,7 +190,7 @@ class FakeFleet:
         self.hosts, self.workspace = hosts, workspace
         self.snapshots = {name: bare(number, **snapshot_changes) for number, name in enumerate(hosts, 1)}
         self.snapshots |= {name: after_deploy(plan) for name, plan in self.plan().items() if plan.release}
-        self.results, self.groups = {}, {}
+        self.results, self.groups, self.answer = {}, {}, fake_result
 
     def plan(self):
         return make_plan(fleet_of(self.hosts, self.workspace), self.snapshots)
@@ -188,21 +211,17 @@ class FakeFleet:
         fleet, checks = fleet_of(self.hosts, self.workspace, self.groups), load_checks(self.workspace)
         plan = make_plan(fleet, self.snapshots)
         hosts, selected = limit or list(self.hosts), select_checks(checks, only)
-        self.calls, results = {}, {}
-
-        def make(trials):
-            for (service, label), trial in trials.items():
-                key = (service.host, service.name, label)
-                self.calls[key] = trial
-                results[service, label] = _good_result(service, trial) | self.results.get(key, {})
-
-        make(plan_trials(plan, hosts, selected))
-        make(later_trials(plan, hosts, selected, results))
-        rounds = deep_rounds(plan, dict.fromkeys(hosts), selected, 30) if deep else []
-        self.trials = {key: trial for trials in rounds for key, trial in trials.items()}
-        results |= {key: _good_result(None, trial) | self.results.get(key, {}) for key, trial in self.trials.items()}
+        self.calls, self.trials, self.rounds, made, results = {}, {}, [], {}, {}
+        for trials in rounds(plan, checks, dict.fromkeys(hosts), selected, deep, 30, results):
+            self.rounds.append(list(trials.values()))
+            made |= trials
+            for (subject, label), trial in trials.items():
+                of_host = isinstance(subject, str)
+                key = (subject, label.name) if of_host else (subject.host, subject.name, label.name)
+                (self.trials if of_host else self.calls)[key] = trial
+                results[subject, label] = self.answer(subject, trial, self.results.get(key, {}))
         silent = {name: HostError("no answer", "Bring it back.") for name in self.hosts if name not in self.snapshots}
-        self.validation = Validation(fleet, plan, checks, silent, results, self.trials, deep)
+        self.validation = Validation(fleet, plan, checks, silent, results, made, deep)
         return self.validation.findings(hosts, selected)
 
     def said(self, check, **options):

@@ -77,7 +77,7 @@ def test_a_controller_that_nobody_reaches_is_blamed_once(fake):
 
 def test_a_worker_that_its_controller_cannot_reach(fake):
     fake.results["one", "w", "from ctl"] = DROPPED
-    fake.results["ctl", "fastchat-api", "stream model"] = {"untried": "no connection"}
+    fake.results["ctl", "fastchat-api", "generate model"] = {"untried": "no connection"}
     fake.only_fault("fail", "one", "fastchat.worker-address")
 
 
@@ -127,7 +127,7 @@ def test_a_model_can_have_its_own_sample(fake):
 
 
 def test_an_api_that_breaks_the_streams_of_good_workers(fake):
-    fake.results["ctl", "fastchat-api", "stream model"] = {"error": "the stream ended with no [DONE]"}
+    fake.results["ctl", "fastchat-api", "generate model"] = {"error": "the stream ended with no [DONE]"}
     fake.only_fault("fail", "ctl", "fastchat.generate")
 
 
@@ -189,7 +189,7 @@ def test_a_host_in_maintenance_excuses_one_entry_only(fake):
 
 
 def test_the_api_is_not_blamed_for_a_worker_outside_the_limit(fake):
-    fake.results["one", "w", "generate"] = fake.results["ctl", "fastchat-api", "stream model"] = {"error": "NaN"}
+    fake.results["one", "w", "generate"] = fake.results["ctl", "fastchat-api", "generate model"] = {"error": "NaN"}
     assert "one, which it depends on" in fake.only_fault("fail", "ctl", "fastchat.generate", limit=["ctl"])
 
 

@@ -32,7 +32,7 @@ def ignore(fleet, *checks, hosts=None):
 
 CALLS = {
     "fastchat.generate": {"fastchat_tasks.generate", "fastchat.api_stream"},
-    "model.embeddings": {"fastchat_tasks.embed", "fastchat_tasks.api_embed"},
+    "model.embeddings": {"fastchat_tasks.embed", "fastchat.api_embed"},
     "fastchat.controller": {"fastchat.controller"},
     "fastchat.registry": {"fastchat.registry"},
     "fastchat.registry fastchat.worker-address": {"fastchat.registry", "fastchat.worker"},
@@ -41,7 +41,7 @@ CALLS = {
     "torchserve.java": {"torchserve.java"},
     "torchserve.snapshot": {"torchserve.snapshots"},
     "torchserve.token torchserve.workers torchserve.predict": {"torchserve.examine"},
-    "gpu.compute gpu.p2p": {"compute.cards"},
+    "gpu.compute gpu.p2p": {"compute.gpus"},
     "extensions.build": {"compute.extension"},
     "network.collective": {"collective.all_reduce", "collective.within_host"},
 }
@@ -84,7 +84,7 @@ def test_workers_outside_the_limit_are_not_tried_for_an_api_that_ignores_the_che
 def test_the_api_sends_nothing_where_a_worker_has_just_failed(fleet):
     fleet.results["one", "w", "generate"] = {"error": "it broke off"}
     fleet.only_fault("fail", "one", "fastchat.generate")
-    assert ("ctl", "fastchat-api", "stream model") not in fleet.calls
+    assert ("ctl", "fastchat-api", "generate model") not in fleet.calls
 
 
 @pytest.mark.parametrize(("check", "samples", "try_keys"), [("predict", False, True), ("token", True, False)])

@@ -22,7 +22,7 @@ def write_acceptance(
         "host": name,
         "accepted": not reasons,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "stack": plan.snapshot.stack.name if plan.snapshot and plan.snapshot.stack else None,
+        "stack": plan.installed_torch.name if plan.installed_torch else None,
         "driver": driver and driver.version,
         "gpus": [gpu.model_dump(include={"index", "name", "uuid", "total_mib"}) for gpu in driver.gpus]
         if driver

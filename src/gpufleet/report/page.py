@@ -15,6 +15,7 @@ from gpufleet.plan.occupancy import Occupancy
 from gpufleet.report.entries import FAULTS, ORDER, merged, tally
 from gpufleet.report.machines import by_host_and_check, described
 from gpufleet.services.base import PlannedService
+from gpufleet.services.fastchat import Controller, Worker, call_between
 from gpufleet.text import printable
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding, Status
@@ -33,10 +34,15 @@ class Link:
 
 
 def _links(validation: Validation, hosts: set[str]) -> Iterator[Link]:
-    """Each call between services, as the host that makes it found it."""
-    for upstream in (service for host in validation.plan.values() for service in host.services):
+    """Each call between FastChat's parts, as the host that makes it found it."""
+    for upstream in (
+        service
+        for host in validation.plan.values()
+        for service in host.services
+        if isinstance(service.spec, Controller | Worker)
+    ):
         for client in (client for client in upstream.clients if {client.host, upstream.host} & hosts):
-            result = validation.results.get(upstream.spec.call_from(client, upstream))
+            result = validation.results.get(call_between(client, upstream))
             if result:
                 yield Link(client.label, upstream, "fail" if result["error"] else "pass", result["error"] or "")
             elif client.maintenance or upstream.maintenance:
@@ -70,7 +76,7 @@ def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
     facts = [
         *dict.fromkeys(gpu.name for gpu in (snapshot.driver.working_gpus if snapshot else [])),
         *([f"driver {snapshot.driver.version}"] if snapshot and not snapshot.driver.error else []),
-        *([snapshot.stack.name] if snapshot and snapshot.stack else []),
+        *dict.fromkeys(found.name for stack in plan.stacks.values() if (found := plan.installed(stack))),
     ]
     status = min((found[0].status for found in cells.values()), key=ORDER.index)
     faults = tuple(check for check, found in cells.items() if found[0].status in FAULTS)

@@ -2,36 +2,40 @@
 
 import argparse
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Annotated, Any
 
-from pydantic import Field
-
+from gpufleet.agent.actions import drain
 from gpufleet.agent.probe import model_task
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
+from gpufleet.agent.protocol.results import Embedding, Generation, Models, Registry
+from gpufleet.agent.trials import fastchat, fastchat_gates, fastchat_tasks
 from gpufleet.agent.trials.fastchat import REJOIN_SECONDS
 from gpufleet.agent.trials.fastchat_gates import CHECKS
 from gpufleet.agent.trials.web import CALL_SECONDS
-from gpufleet.errors import PlanProblem, suggest
+from gpufleet.errors import suggest
 from gpufleet.services import fastchat_loading, quantization
 from gpufleet.services.base import (
     DeclaredService,
+    Label,
     Peer,
     PlannedService,
     Process,
+    Results,
     Service,
     ServicesByKind,
     Trial,
+    declared_of_kind,
     gpu_variables,
     launcher,
-    waiver,
+    of_kind,
+    trial,
 )
-from gpufleet.services.language import LanguageService
+from gpufleet.services.language import EMBEDDING, GENERATION, Backend
 from gpufleet.services.memory import Need, language_model
 from gpufleet.services.obstacles import CAUSAL, SEQ2SEQ, SEQ2SEQ_WORDS, Obstacle, of_architecture
-from gpufleet.settings import Invalid, Name, Seconds, Text, matching
+from gpufleet.settings import Invalid, Name, Seconds
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
@@ -40,6 +44,11 @@ WORKER_MODULES = ("worker_embedding.py", "worker_slots.py", "worker_weights.py")
 # Upstream's 45 s would leave a restarted controller without workers for that long.
 HEARTBEAT_SECONDS = 10
 COMMON_FLAGS = {"--host": "listen, or the host's address", "--port": "port", "--ssl": "a TLS proxy in front"}
+
+CONTROLLER = Label[Models]("controller")
+REGISTRY = Label[Registry]("registry")
+# A worker's status, as one host that calls it finds it.
+FROM = Label[Models]("from")
 
 
 def part_process(planned: PlannedService, part: str, arguments: list[str], env: dict[str, str]) -> Process:
@@ -52,19 +61,25 @@ def part_process(planned: PlannedService, part: str, arguments: list[str], env: 
     )
 
 
-def controller_call(client: PlannedService, controller: PlannedService, action: str = "controller") -> Trial:
-    return Trial(client.host, f"fastchat.{action}", {"url": controller.url}, CALL_SECONDS, ("fastchat.controller",))
+def controller_call(client: PlannedService) -> Trial[Models]:
+    call = trial(fastchat.controller, client.host, CONTROLLER, read_by=["fastchat.controller"])
+    return call(url=controller_of(client).url, timeout=CALL_SECONDS)
+
+
+def call_between(client: PlannedService, upstream: PlannedService) -> tuple[PlannedService, Label[Models]]:
+    """Whose trial, under which label, tells whether one part of FastChat reaches another."""
+    return (client, CONTROLLER) if isinstance(upstream.spec, Controller) else (upstream, FROM.of(client.host))
 
 
 def controller_of(planned: PlannedService) -> PlannedService:
     return planned if isinstance(planned.spec, Controller) else planned.upstreams[0]
 
 
-def workers_of(planned: PlannedService) -> list[PlannedService]:
-    return [upstream for upstream in planned.upstreams if isinstance(upstream.spec, Worker)]
+def workers_of(planned: PlannedService) -> "list[PlannedService[Worker]]":
+    return of_kind(planned.upstreams, Worker)
 
 
-def listening(workers: list[PlannedService]) -> list[str]:
+def listening(workers: Iterable[PlannedService]) -> list[str]:
     return [worker.url for worker in workers if worker.listener]
 
 
@@ -82,27 +97,18 @@ class Controller(Service):
         return part_process(planned, "controller", [], {})
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
-        return [controller_call(planned, planned)]
+        return [controller_call(planned)]
 
     def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
         return [planned.port]
 
-    def call_from(self, client: PlannedService, planned: PlannedService) -> tuple[PlannedService, str]:
-        return client, "controller"
-
-    def trials(self, planned: PlannedService) -> dict[str, Trial]:
-        if not planned.listener:
-            return {}
-        arguments = {"url": planned.url, "expected": listening(workers_of(planned))}
-        registry = Trial(
-            planned.host,
-            "fastchat.registry",
-            arguments,
-            REJOIN_SECONDS,
-            ("fastchat.registry",),
-            (*workers_of(planned),),
-        )
-        return {"controller": controller_call(planned, planned), "registry": registry}
+    def trials(self, planned: PlannedService) -> Iterable[Trial]:
+        if planned.listener:
+            workers = workers_of(planned)
+            yield controller_call(planned)
+            yield trial(fastchat.registry, planned.host, REGISTRY, read_by=["fastchat.registry"], also_for=workers)(
+                url=planned.url, expected=listening(workers), timeout=REJOIN_SECONDS
+            )
 
 
 class Member(Service):
@@ -111,13 +117,16 @@ class Member(Service):
     controller: str | None = None
 
     def find_controller(self, declared: DeclaredService, directory: ServicesByKind) -> DeclaredService:
-        controllers = {controller.host: controller for controller in directory[Controller]}
+        controllers = {controller.host: controller for controller in declared_of_kind(directory, Controller)}
         if not controllers:
-            raise Invalid("there is no controller in the inventory", 'Give one host "fastchat_controller": {}.')
+            raise Invalid(
+                "there is no controller in the inventory",
+                'Add {"kind": "fastchat_controller"} to the `serve` of one host.',
+            )
         if self.controller and self.controller not in controllers:
             raise Invalid(f"{self.controller!r} has no controller", suggest(self.controller, controllers), "controller")
         if len(controllers) == 1:
-            return directory[Controller][0]
+            return next(iter(controllers.values()))
         if chosen := controllers.get(self.controller or declared.host):
             return chosen
         raise Invalid("there are several controllers", f'Set "controller" to one of: {", ".join(controllers)}.')
@@ -125,19 +134,20 @@ class Member(Service):
     def depends_on(self, upstreams: list[Peer]) -> list[Peer]:
         return upstreams[:1]
 
-    def trials(self, planned: PlannedService) -> dict[str, Trial]:
-        controller = controller_of(planned)
-        return {"controller": controller_call(planned, controller)} if controller.listener else {}
+    def trials(self, planned: PlannedService) -> Iterable[Trial]:
+        if controller_of(planned).listener:
+            yield controller_call(planned)
+        yield from super().trials(planned)
 
 
 def workers_under(controller: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
-    def belongs(worker: DeclaredService) -> bool:
+    def belongs(worker: DeclaredService[Worker]) -> bool:
         try:
-            return isinstance(worker.spec, Worker) and worker.spec.find_controller(worker, directory) is controller
+            return worker.spec.find_controller(worker, directory) is controller
         except Invalid:  # reported at the worker
             return False
 
-    return list(filter(belongs, directory[Worker]))
+    return [worker for worker in declared_of_kind(directory, Worker) if belongs(worker)]
 
 
 @cache
@@ -160,10 +170,11 @@ def _worker_modules() -> dict[str, str]:
     return {"model_task.py": inspect.getsource(model_task), **{name: launcher(name) for name in WORKER_MODULES}}
 
 
-class Worker(Member, LanguageService):
+class Worker(Member, Backend):
     kind = "fastchat_worker"
     inventory_key = "fastchat_workers"
     default_port = 21002
+    generate_check = CHECKS[GENERATE]
     start_needs = ("fastchat.controller",)
     reserved_flags = COMMON_FLAGS | {
         "--worker-address": "the host's address",
@@ -177,7 +188,6 @@ class Worker(Member, LanguageService):
         "--no-register": "",
     }
 
-    model_names: Annotated[list[Annotated[Text, matching(r"[^,\s-][^,]*", "Use no comma.")]], Field(min_length=1)] = []
     conv_template: Name | None = None
     drain_timeout: Seconds = 120
 
@@ -231,11 +241,6 @@ class Worker(Member, LanguageService):
         needed = size and fastchat_loading.needs_bfloat16(size, planned.lock, planned.gpus)
         return ["--dtype", "bfloat16"] if needed and not _load_options(*self.args).dtype else []
 
-    def served_names(self, managed: bool) -> list[str]:
-        """Its own name, and FastChat's default, under which the workers of one model share the load."""
-        default = self.model.rstrip("/").rpartition("/")[2].replace(",", "_")
-        return self.model_names or list(dict.fromkeys([self.name, default] if managed else [default]))
-
     def upstreams(self, declared: DeclaredService, directory: ServicesByKind) -> list[DeclaredService]:
         return [self.find_controller(declared, directory)]
 
@@ -260,38 +265,28 @@ class Worker(Member, LanguageService):
         return replace(process, files=process.files | _worker_modules())
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
-        arguments = {"python": f"{planned.stack}/bin/python", "name": self.conv_template}
-        return [Trial(planned.host, "fastchat.template", arguments, 60)] if self.conv_template else []
-
-    def possible_tasks(self, planned: PlannedService) -> list[str]:
-        task = self.task_of(planned)
-        return [task] if task else [GENERATE, EMBED]
-
-    def gate_samples(self, ignored: Collection[str]) -> dict[str, Any]:
-        """By task. The worker tells which applies."""
-        samples = {
-            GENERATE: {"prompt": self.sample.prompt, "expect": self.sample.expected},
-            EMBED: {"texts": self.sample.texts},
-        }
-        return {task: samples[task] for task in samples if CHECKS[task] not in ignored and self.task in (None, task)}
+        if not self.conv_template:
+            return []
+        python = f"{planned.stack}/bin/python"
+        return [trial(fastchat.template, planned.host)(python=python, name=self.conv_template, timeout=60)]
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
-        arguments = {
-            "url": planned.url,
-            "controller_url": controller_of(planned).url,
-            "flag": str(planned.layout.draining(self.name)),
-            "samples": self.gate_samples(planned.ignored),
-        }
-        return [Trial(planned.host, "fastchat_gates.worker", arguments, self.sample.timeout)]
-
-    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
-        checks = [CHECKS[task] for task in self.possible_tasks(planned)]
-        return (waiver(self.name, check) for check in checks if check in planned.ignored)
+        gate = trial(fastchat_gates.worker, planned.host)(
+            url=planned.url,
+            controller_url=controller_of(planned).url,
+            flag=str(planned.layout.draining(self.name)),
+            samples=self.gate_samples(planned.ignored),
+            timeout=self.sample.timeout,
+        )
+        return [gate]
 
     def drain_action(self, planned: PlannedService) -> Trial:
-        arguments = {"url": planned.url, "controller_url": controller_of(planned).url}
-        flag = str(planned.layout.draining(self.name))
-        return Trial(planned.host, "draining.worker", arguments | {"flag": flag}, self.drain_timeout)
+        return trial(drain.worker, planned.host)(
+            url=planned.url,
+            controller_url=controller_of(planned).url,
+            flag=str(planned.layout.draining(self.name)),
+            timeout=self.drain_timeout,
+        )
 
     def pools(self, planned: PlannedService) -> list[str]:
         return [f"{name} under {controller_of(planned).host}" for name in self.served_names(planned.managed)]
@@ -299,25 +294,23 @@ class Worker(Member, LanguageService):
     def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
         return [planned.port]
 
-    def trials(self, planned: PlannedService) -> dict[str, Trial]:
-        found = super().trials(planned)
-        if planned.listener:
-            for host in {planned.host, *(client.host for client in planned.clients)}:
-                checks = ("fastchat.worker-address", *["fastchat.registry"] * (host == planned.host))
-                found[f"from {host}"] = Trial(host, "fastchat.worker", {"url": planned.url}, CALL_SECONDS, checks)
-        return found
+    def trials(self, planned: PlannedService) -> Iterable[Trial]:
+        yield from super().trials(planned)
+        for host in {planned.host, *(client.host for client in planned.clients)} if planned.listener else ():
+            checks = ["fastchat.worker-address", *["fastchat.registry"] * (host == planned.host)]
+            yield trial(fastchat.worker, host, FROM.of(host), read_by=checks)(url=planned.url, timeout=CALL_SECONDS)
 
-    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
-        """Labelled by task. On the host, each first makes sure that this is the running worker's."""
-        if not planned.listener:
-            return {}
-        common = {"url": planned.url, "declared": self.task_of(planned), "pid": planned.listener.pid}
-        inputs: dict[str, dict[str, Any]] = {
-            GENERATE: {"prompt": self.sample.prompt},
-            EMBED: {"texts": self.sample.texts},
-        }
-        return {
-            task: Trial(planned.host, f"fastchat_tasks.{task}", common | inputs[task], self.sample.timeout)
-            for task in self.possible_tasks(planned)
-            if CHECKS[task] in asked
-        }
+    def task_trial(self, planned: PlannedService, task: str) -> Trial[Generation] | Trial[Embedding]:
+        """On the host, it first makes sure that this is the running worker's task."""
+        declared, pid, sample = self.task_of(planned), planned.listener.pid if planned.listener else None, self.sample
+        if task == GENERATE:
+            return trial(fastchat_tasks.generate, planned.host, GENERATION)(
+                url=planned.url, prompt=sample.prompt, declared=declared, pid=pid, timeout=sample.timeout
+            )
+        return trial(fastchat_tasks.embed, planned.host, EMBEDDING)(
+            url=planned.url, texts=sample.texts, declared=declared, pid=pid, timeout=sample.timeout
+        )
+
+    def silence_rests_on(self, planned: PlannedService, results: Results) -> tuple[str, ...]:
+        status = results(planned, FROM.of(planned.host))
+        return ("fastchat.worker-address",) if status and status["error"] else ()

@@ -1,14 +1,22 @@
 """What the services that run one language model have in common."""
 
-from typing import Annotated, Literal, Self
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from gpufleet.agent.trials.judging import garbage, is_sane
-from gpufleet.services.base import GpuService, PlannedService
-from gpufleet.settings import Invalid, ModelName, ModelRef, Revision, Seconds, Settings, Text, whole_number
+from gpufleet.agent.probe.model_task import EMBED, GENERATE
+from gpufleet.agent.protocol.results import Embedding, Generation, Samples
+from gpufleet.agent.trials.judging import EMBED_CHECK, garbage, is_sane
+from gpufleet.errors import PlanProblem
+from gpufleet.services.base import DeclaredService, GpuService, Label, PlannedService, Results, Service, Trial, waiver
+from gpufleet.settings import Invalid, ModelName, ModelRef, Revision, Seconds, Settings, Text, matching, whole_number
 from gpufleet.snapshot.models import ModelSize
 
+GENERATION = Label[Generation](GENERATE)
+EMBEDDING = Label[Embedding](EMBED)
 # A text, a like one and an unlike one. The like one shares words too, so a model of any language can tell.
 TEXTS = (
     "The cat sleeps on the warm sofa.",
@@ -49,7 +57,24 @@ class Sample(Settings):
         return f"{service} {garbage(self.prompt, text)}"
 
 
-class LanguageService(GpuService):
+class AnswersPrompts(Service):
+    """Its answers are judged by checks/model_answers.py."""
+
+    generate_check: ClassVar[str]
+    """The id under which its text is judged. Kinds may share one."""
+    tasks: ClassVar[tuple[str, ...]] = (GENERATE, EMBED)
+
+    @classmethod
+    def check_of(cls, task: str) -> str:
+        return cls.generate_check if task == GENERATE else EMBED_CHECK
+
+
+class LanguageService(GpuService, AnswersPrompts):
+    """It runs one language model, which gpufleet fetches, sizes and judges."""
+
+    no_text: ClassVar[str] = "does not finish a stream"
+    """How a finding says that a generation failed."""
+
     model: ModelName
     revision: Revision = "main"
     task: Literal["generate", "embed"] | None = None
@@ -71,3 +96,55 @@ class LanguageService(GpuService):
         """None where neither the inventory nor the files that the plan has seen tell. The host then decides."""
         size = planned.sizes.get(self.model_refs()[0])
         return self.task or (size.task if size else None)
+
+    def possible_tasks(self, planned: PlannedService) -> list[str]:
+        known = self.task_of(planned)
+        return [task for task in self.tasks if known in (None, task)]
+
+    def gate_samples(self, ignored: Collection[str]) -> Samples:
+        """What a deploy asks it, for each task that the inventory allows and does not waive."""
+        samples: Samples = {
+            GENERATE: {"prompt": self.sample.prompt, "expect": self.sample.expected},
+            EMBED: {"texts": self.sample.texts},
+        }
+        tasks = [task for task in self.tasks if self.task in (None, task) and self.check_of(task) not in ignored]
+        return {task: samples[task] for task in tasks}
+
+    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        checks = map(self.check_of, self.possible_tasks(planned))
+        return (waiver(self.name, check) for check in checks if check in planned.ignored)
+
+    @abstractmethod
+    def task_trial(self, planned: PlannedService, task: str) -> Trial[Generation] | Trial[Embedding]:
+        """How its sample is put to it, labelled GENERATION or EMBEDDING."""
+
+    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> Iterable[Trial]:
+        tasks = self.possible_tasks(planned) if planned.listener else []
+        return [self.task_trial(planned, task) for task in tasks if self.check_of(task) in asked]
+
+    def silence_rests_on(self, planned: PlannedService, results: Results) -> tuple[str, ...]:
+        """The checks whose failure would explain why it gave no answer."""
+        return "model.files", "service.config", "gpu.compute", "gpu.p2p"
+
+
+class Backend(LanguageService):
+    """Clients ask for its model by name, and services with a name in common share the load."""
+
+    model_names: Annotated[list[Annotated[Text, matching(r"[^,\s-][^,]*", "Use no comma.")]], Field(min_length=1)] = []
+
+    def served_names(self, managed: bool) -> list[str]:
+        """Its own name, and last the model's, which all its replicas have."""
+        default = self.model.rstrip("/").rpartition("/")[2].replace(",", "_")
+        return self.model_names or list(dict.fromkeys([self.name, default] if managed else [default]))
+
+
+Replica = TypeVar("Replica", bound=DeclaredService[Backend] | PlannedService[Backend])
+
+
+def by_served_name(backends: Iterable[Replica]) -> dict[str, list[Replica]]:
+    """Who serves each model, whatever their kinds."""
+    found = defaultdict(list)
+    for backend in backends:
+        for name in backend.spec.served_names(backend.managed):
+            found[name].append(backend)
+    return dict(found)

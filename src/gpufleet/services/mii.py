@@ -3,25 +3,38 @@
 import json
 import math
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from packaging.version import Version
 from pydantic import JsonValue, model_validator
 
-from gpufleet.agent.trials.web import CALL_SECONDS
+from gpufleet.agent.probe.model_task import GENERATE
+from gpufleet.agent.protocol.results import Generation
+from gpufleet.agent.trials import mii
 from gpufleet.errors import PlanProblem, suggest
-from gpufleet.services.base import LOOPBACK, PlannedService, Process, Trial, launcher, waiver
-from gpufleet.services.language import LanguageService
+from gpufleet.services.base import (
+    Listens,
+    LoadsOps,
+    PlannedService,
+    Process,
+    Trial,
+    answers_trial,
+    launcher,
+    trial,
+)
+from gpufleet.services.language import GENERATION, LanguageService
 from gpufleet.services.memory import CACHE_TOKENS, HEADROOM_MIB, TRIAL_MIB, Need, Storage, language_model
 from gpufleet.services.obstacles import Obstacle, of_architecture
-from gpufleet.settings import Address, Count, Invalid, Port, is_loopback
+from gpufleet.settings import Count, Invalid, Port, is_loopback
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Listener
 from gpufleet.stacks.cuda import OPS_FROM_AMPERE
 from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER = "start_mii.py"
+# It answers with no model behind it.
+HEALTH_PAGE = "/healthz"
 # As DeepSpeed's inference/v2/engine_factory.py has them, each with the first of our releases that does.
 FAMILIES = dict.fromkeys(
     ("falcon", "llama", "mistral", "mixtral", "opt", "phi", "phi3", "qwen", "qwen2", "qwen2_moe"), "0"
@@ -42,14 +55,16 @@ BLOCK_TOKENS = 64
 DEFAULT_PORTS = {"port": 51080, "grpc_port": 50050, "zmq_port": 25555, "torch_port": 29500}
 
 
-class Mii(LanguageService):
+class Mii(LanguageService, Listens, LoadsOps):
     kind = inventory_key = extra = "mii"
     default_port = DEFAULT_PORTS["port"]
+    generate_check = "mii.generate"
+    tasks = (GENERATE,)
+    no_text = "does not generate, whatever /healthz says"
     other_ports_bind = "0.0.0.0"
     # Only MoE models load cutlass_ops, but a model's family may be unknown until the stack is there to download it.
     ops = OPS_FROM_AMPERE
 
-    listen: Address = LOOPBACK
     replicas: Count = 1
     grpc_port: Port | None = None
     zmq_port: Port | None = None
@@ -85,17 +100,14 @@ class Mii(LanguageService):
     def wanted_ports(self) -> dict[str, int]:
         return DEFAULT_PORTS | self.fixed_ports()
 
-    def port_offsets(self, key: str) -> Sequence[int]:
+    def all_ports(self, ports: Mapping[str, int]) -> list[tuple[str, int]]:
         """The balancer's port is followed by one for each rank."""
         counted = {
             "grpc_port": range(self.gpu_request().count + 1),
             "zmq_port": range(self.replicas),
             "torch_port": range(0, 100 * self.replicas, 100),
         }
-        return counted.get(key, (0,))
-
-    def listen_address(self) -> str:
-        return self.listen
+        return [(key, first + offset) for key, first in ports.items() for offset in counted.get(key, [0])]
 
     def auth_warning(self, listener: Listener, status: int) -> str | None:
         return (
@@ -219,30 +231,22 @@ class Mii(LanguageService):
             by_index=True,
         )
 
-    def _answers(self, planned: PlannedService) -> Trial:
-        arguments = {"url": f"{planned.url}/healthz", "statuses": [200]}
-        return Trial(planned.host, "web.answers", arguments, CALL_SECONDS, ("service.running", "host.ports"))
-
-    def _generation(self, planned: PlannedService, action: str, **more: str) -> Trial:
-        arguments = {"url": f"{planned.url}/mii/{self.name}", "prompt": self.sample.prompt, **more}
-        return Trial(planned.host, f"mii.{action}", arguments, self.sample.timeout)
-
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
-        if "mii.generate" in planned.ignored:
-            return [self._answers(planned)]
-        return [self._generation(planned, "ready", expect=self.sample.expected)]
+        if self.generate_check in planned.ignored:
+            return [answers_trial(planned, HEALTH_PAGE, [200])]
+        url, sample = f"{planned.url}/mii/{self.name}", self.sample
+        return [trial(mii.ready, planned.host)(url, sample.prompt, sample.expected, sample.timeout)]
 
-    def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
-        if "mii.generate" in planned.ignored:
-            yield waiver(self.name, "mii.generate")
+    def trials(self, planned: PlannedService) -> Iterable[Trial]:
+        return [answers_trial(planned, HEALTH_PAGE, [200])] if planned.listener else []
 
-    def trials(self, planned: PlannedService) -> dict[str, Trial]:
-        return {"answers": self._answers(planned)} if planned.listener else {}
-
-    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
-        if not planned.listener or "mii.generate" not in asked:
-            return {}
-        return {"generate": self._generation(planned, "examine", health_url=f"{planned.url}/healthz")}
+    def task_trial(self, planned: PlannedService, task: str) -> Trial[Generation]:
+        return trial(mii.examine, planned.host, GENERATION)(
+            url=f"{planned.url}/mii/{self.name}",
+            health_url=planned.url + HEALTH_PAGE,
+            prompt=self.sample.prompt,
+            timeout=self.sample.timeout,
+        )
 
     def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         body = json.dumps({"prompts": ["The capital of France is"], "max_new_tokens": 20})

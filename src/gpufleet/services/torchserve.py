@@ -3,30 +3,38 @@
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import yaml
 from pydantic import Field, model_validator
 
+from gpufleet.agent.protocol.results import Examination, Files, Java, OwnKey, Requests
+from gpufleet.agent.trials import torchserve
 from gpufleet.errors import PlanProblem
 from gpufleet.services.archives import Archive, version_in
 from gpufleet.services.base import (
     LOOPBACK,
     DeclaredService,
     GpuService,
+    HasArchives,
+    Label,
+    Listens,
+    MakesKeys,
     PlannedService,
     Process,
+    RetriesWorkers,
     Trial,
     launcher,
+    trial,
     waiver,
 )
 from gpufleet.services.memory import Need
 from gpufleet.services.rendering import render
 from gpufleet.services.torchserve_gpus import GpuAssignment
 from gpufleet.services.torchserve_models import BUILT_VERSION, Model
-from gpufleet.settings import Address, Invalid, ModelRef, Name, Port, Text, in_workspace
+from gpufleet.settings import Invalid, ModelRef, Name, Port, Text, in_workspace
 from gpufleet.snapshot.hardware import Gpu
 
 LAUNCHER = "start_torchserve.py"
@@ -38,11 +46,18 @@ RESERVED_PROPERTIES = re.compile(
     r"|number_of_gpu|disable_token_authorization|enable_envvars_config"
 )
 
+EXAMINATION = Label[Examination]("examination")
+JAVA = Label[Java]("java")
+SNAPSHOTS = Label[Files]("snapshots")
 
-class TorchServe(GpuService):
+
+def _seconds_for(samples: Requests) -> int:
+    return 10 + sum(sample["timeout"] for sample in samples.values() if sample)
+
+
+class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
     kind = inventory_key = "torchserve"
     default_port = 8080
-    makes_keys = True
     retry_line = "Retry worker: "
     reserved_flags = {
         "--ts-config": "properties",
@@ -53,7 +68,6 @@ class TorchServe(GpuService):
     }
 
     models: Annotated[dict[Name, Model], Field(min_length=1)]
-    listen: Address = LOOPBACK
     management_port: Port | None = None
     metrics_port: Port | None = None
     grpc_port: Port | None = None
@@ -88,9 +102,6 @@ class TorchServe(GpuService):
 
     def fixed_ports(self) -> dict[str, int]:
         return {key: port for key, port in self if key.endswith("port") and port}
-
-    def listen_address(self) -> str:
-        return self.listen
 
     def model_refs(self) -> list[ModelRef]:
         return [model.ref for model in self.models.values() if model.ref]
@@ -161,26 +172,22 @@ class TorchServe(GpuService):
     def _folder(planned: PlannedService) -> str | None:
         return str(planned.work) if planned.managed else planned.listener.cwd if planned.listener else None
 
-    def _access(self, planned: PlannedService) -> dict[str, Any]:
+    def _access(self, planned: PlannedService) -> tuple[str, str | None]:
+        """Its management API, and the file of its keys."""
         folder = self._folder(planned)
-        return {
-            "management": f"http://{LOOPBACK}:{planned.ports['management_port']}",
-            "key_file": folder and f"{folder}/key_file.json",
-        }
+        return f"http://{LOOPBACK}:{planned.ports['management_port']}", folder and f"{folder}/key_file.json"
 
-    def _examination(self, planned: PlannedService, action: str, predict: bool, describe: bool = True) -> Trial:
-        samples = {
+    def _samples(self, planned: PlannedService, predict: bool) -> Requests:
+        return {
             name: model.sample.to_json(planned.workspace) if model.sample and predict else None
-            for name, model in (self.models.items() if describe else ())
+            for name, model in self.models.items()
         }
-        timeout = 10 + sum(sample["timeout"] for sample in samples.values() if sample)
-        arguments = {"url": planned.url, "samples": samples, **self._access(planned)}
-        if "torchserve.token" in planned.ignored:
-            arguments["try_keys"] = False
-        return Trial(planned.host, f"torchserve.{action}", arguments, timeout)
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
-        return [self._examination(planned, "ready", predict="torchserve.predict" not in planned.ignored)]
+        samples = self._samples(planned, predict="torchserve.predict" not in planned.ignored)
+        try_keys = "torchserve.token" not in planned.ignored
+        ready = trial(torchserve.ready, planned.host)
+        return [ready(planned.url, *self._access(planned), samples, _seconds_for(samples), try_keys)]
 
     def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
         if "torchserve.predict" in planned.ignored:
@@ -190,33 +197,39 @@ class TorchServe(GpuService):
             message = f"a deploy does not judge the answers of {name} in {self.name}, since it has no sample"
             yield PlanProblem("torchserve.predict", message, f"Give {name} a sample in the inventory.")
 
-    def trials(self, planned: PlannedService) -> dict[str, Trial]:
-        found = {}
+    def trials(self, planned: PlannedService) -> Iterable[Trial]:
         running = f"/proc/{planned.listener.pid}/exe" if planned.listener and planned.listener.command[:1] else None
+        if planned.maintenance:  # it has no stack
+            return
         if planned.managed or not planned.listener or (running and "ModelServer" in " ".join(planned.listener.command)):
-            program = f"{planned.layout.current}/stack/lib/jvm/bin/java" if planned.managed else running or "java"
+            program = f"{planned.stack}/lib/jvm/bin/java" if planned.managed else running or "java"
             # Only root may open the program of root's own JVM, which root runs as it is.
             foreign = not planned.managed and not (running and planned.listener and planned.listener.uid == 0)
-            java = {"program": program, "found": foreign}
-            found["java"] = Trial(planned.host, "torchserve.java", java, 20, ("torchserve.java",))
+            yield trial(torchserve.java, planned.host, JAVA, read_by=["torchserve.java"])(
+                program=program, found=foreign, timeout=20
+            )
         if planned.listener and (folder := self._folder(planned)):
             logs = Path(folder, (planned.listener.env or {}).get("LOG_LOCATION", "logs"))
-            arguments = {"folder": str(logs / "config")}
-            found["snapshots"] = Trial(planned.host, "torchserve.snapshots", arguments, 5, ("torchserve.snapshot",))
-        return found
+            yield trial(torchserve.snapshots, planned.host, SNAPSHOTS, read_by=["torchserve.snapshot"])(
+                folder=str(logs / "config"), timeout=5
+            )
 
-    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> dict[str, Trial]:
+    def model_trials(self, planned: PlannedService, asked: Collection[str]) -> Iterable[Trial]:
         """Its keys are not sent to another user's program."""
         predict = "torchserve.predict" in asked
         describe = predict or "torchserve.workers" in asked
-        if not planned.listener or "management_port" in planned.foreign_ports:
-            return {}
-        if not describe and "torchserve.token" not in asked:
-            return {}
-        return {"examination": self._examination(planned, "examine", predict, describe)}
+        if (
+            planned.listener
+            and "management_port" not in planned.foreign_ports
+            and (describe or "torchserve.token" in asked)
+        ):
+            samples = self._samples(planned, predict) if describe else {}
+            try_keys = "torchserve.token" not in planned.ignored
+            examine = trial(torchserve.examine, planned.host, EXAMINATION)
+            yield examine(planned.url, *self._access(planned), samples, _seconds_for(samples), try_keys)
 
-    def key_trial(self, planned: PlannedService, kind: str) -> Trial:
-        return Trial(planned.host, "torchserve.key", {"kind": kind, **self._access(planned)}, 10)
+    def key_trial(self, planned: PlannedService, kind: str) -> Trial[OwnKey]:
+        return trial(torchserve.key, planned.host)(*self._access(planned), kind=kind, timeout=10)
 
     def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         for name, model in self.models.items():

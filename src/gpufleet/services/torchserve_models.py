@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import JsonValue, model_validator
 
+from gpufleet.agent.protocol.results import PredictionRequest
 from gpufleet.errors import suggest
 from gpufleet.services.archives import Archive, local_file, local_files, settings_in
 from gpufleet.settings import (
@@ -54,8 +55,8 @@ class Sample(Settings):
             raise Invalid("a sample has one body", "Give one of text, file, or data (which is sent as JSON).")
         return self
 
-    def to_json(self, workspace: Path) -> dict[str, Any]:
-        judging = {"expect": self.expect, "refuse_nan": True, "timeout": self.timeout}
+    def to_json(self, workspace: Path) -> PredictionRequest:
+        judging: PredictionRequest = {"expect": self.expect, "refuse_nan": True, "timeout": self.timeout}
         if self.data is not None:
             return {"json": self.data, **judging}
         try:

@@ -1,7 +1,24 @@
 """What a check is written with."""
 
-from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown, warn
-from gpufleet.validation.host import Host
-from gpufleet.validation.registry import check
+from gpufleet.validation.findings import Finding, Measurement, blocked, fail, ok, skip, unknown, warn
+from gpufleet.validation.host import Group, Host
+from gpufleet.validation.registry import Ran, check
+from gpufleet.validation.view import DriverInfo, GpuInfo, ServiceInfo
 
-__all__ = ["Finding", "Host", "blocked", "check", "fail", "ok", "skip", "unknown", "warn"]
+__all__ = [
+    "DriverInfo",
+    "Finding",
+    "GpuInfo",
+    "Group",
+    "Host",
+    "Measurement",
+    "Ran",
+    "ServiceInfo",
+    "blocked",
+    "check",
+    "fail",
+    "ok",
+    "skip",
+    "unknown",
+    "warn",
+]

@@ -1,8 +1,9 @@
 """Running checks on snapshots, the plan and trial results, so that one cause gives one failure."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from gpufleet.agent.core.common import HostError
@@ -10,26 +11,52 @@ from gpufleet.diagnosis.quoting import mask
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan, StackPlan
 from gpufleet.services.base import PlannedService, Trial
-from gpufleet.validation.findings import Finding, blocked, fail, ok, skip, unknown
-from gpufleet.validation.groups import odd_ones_out
-from gpufleet.validation.host import Host, Untried
-from gpufleet.validation.registry import PLAN, Check, Ran
+from gpufleet.validation.findings import Finding, Measurement, blocked, fail, ok, skip, unknown
+from gpufleet.validation.host import Group, Host, Untried, unread_part
+from gpufleet.validation.registry import COMMAND, PLAN, Check, Findings, Ran
+from gpufleet.validation.rounds import TrialKey
 from gpufleet.validation.stacks import all_stacks, stacks_behind
 
 REACHABLE, STATE = "host.reachable", "host.state"
 PREFIX_PARTS = {"stack", "firewall", "services", "release"}
 IGNORED = skip("the inventory ignores it")
 
-# A service or a host's name, and a label.
 Subject = PlannedService | StackPlan | None
-TrialKey = tuple[PlannedService | str, str]
 
 
 def _ran(host: Host, check: Check) -> Ran:
-    result = host.trial(host.name, check.id)
+    result = host.result(host.name, COMMAND.of(check.id))
     if result["error"]:
         raise Untried(result["error"])
     return Ran(result["status"], result["output"].rstrip("\n"))
+
+
+def _findings_of(check: Check, call: Callable[[], Findings]) -> list[Finding]:
+    """Run a check's function. Whatever it raises is one finding."""
+    try:
+        given = call()
+        found = [given] if isinstance(given, Finding) else [] if given is None else list(given)
+        if not all(isinstance(finding, Finding) for finding in found):
+            raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
+        if not all(isinstance(one, Measurement) for finding in found for one in finding.measurements):
+            raise TypeError("a finding's measurements are made with Measurement()")
+    except Untried as untried:
+        return [unknown(*untried.args)]
+    except (Exception, SystemExit) as error:
+        message = f"the check itself failed: {type(error).__name__}: {error}"
+        if check.built_in:  # its branches that find faults are the least run, so a crash most likely hides one
+            return [fail(message, "This is a bug in gpufleet. Report it, and look at the host by hand.")]
+        return [unknown(message)]
+    return found
+
+
+def _of_group(check: Check, group: Group) -> Iterator[Finding]:
+    """A finding about no host of the group would be lost."""
+    names = {"", *(host.name for host in group.hosts)}
+    for finding in _findings_of(check, partial(check.function, group)):
+        if finding.host not in names:
+            raise ValueError(f"a finding is about {finding.host!r}, which is no host of {group.name}")
+        yield finding
 
 
 @dataclass
@@ -38,14 +65,11 @@ class Validation:
     plan: Plan
     checks: Mapping[str, Check]
     unreachable: Mapping[str, HostError]
-    results: Mapping[TrialKey, dict[str, Any]]
+    results: Mapping[TrialKey, Any]
     trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
     deep: bool = False
     _outcomes: dict[tuple[str, str, int], list[Finding]] = field(default_factory=dict)
-
-    @cached_property
-    def differences(self) -> dict[str, list[str]]:
-        return odd_ones_out(self.fleet, self.plan)
+    _of_groups: dict[str, dict[str, list[Finding]]] = field(default_factory=dict)
 
     def findings(self, hosts: Collection[str], selected: Collection[str]) -> list[Finding]:
         """Narrowing a validation must not hide why something that it covers is broken."""
@@ -85,7 +109,7 @@ class Validation:
         if check.per == "stack":
             return all_stacks(self.plan[name])
         services = [service for service in self.plan[name].services if isinstance(service.spec, check.kinds)]
-        return [*services, None] if check.on_host else services
+        return services if check.kinds and not check.on_host else [*services, None]
 
     def of_host(self, name: str, selected: Collection[str]) -> Iterator[Finding]:
         refusals = [refusal for refusal in self._refusals(name) if refusal.check in selected]
@@ -134,47 +158,56 @@ class Validation:
             self._outcomes[key] = self._label(name, check.id, self._run(name, check, subject), service)
         return self._outcomes[key]
 
-    def _run(self, name: str, check: Check, subject: Subject) -> list[Finding]:
+    def _judged(self, name: str, check: Check, subject: Subject) -> Host | Finding:
+        """The host as the check sees it, or else why the check cannot look at it."""
         plan = self.plan[name]
         if plan.host.settings.maintenance:
-            return [skip("the host is in maintenance")]
+            return skip("the host is in maintenance")
         if name in self.unreachable:
             if check.id == REACHABLE:
-                return [fail(self.unreachable[name].message, self.unreachable[name].fix)]
+                return fail(self.unreachable[name].message, self.unreachable[name].fix)
             cause = self.fault(name, None, [REACHABLE])
-            return [blocked(cause) if cause else skip("the host does not answer")]
+            return blocked(cause) if cause else skip("the host does not answer")
         if plan.snapshot is None:
-            return [unknown("the host was not examined")]
+            return unknown("the host was not examined")
         if check.deep and not self.deep:
-            return [skip("it runs only with --deep")]
+            return skip("it runs only with --deep")
         # Nothing that a foreign or untrusted prefix holds says anything about this entry.
         rests_on_prefix = plan.snapshot.state.refusal and (check.kinds or PREFIX_PARTS & set(check.reads))
         if cause := self.fault(name, subject, [*[STATE] * bool(rests_on_prefix), *check.needs]):
-            return [blocked(cause)]
+            return blocked(cause)
         if PLAN in check.needs and check.kinds and any(problem.unmeasured for problem in plan.problems):
-            return [unknown("its plan is unknown, since the GPUs could not be read")]
-        for part in check.reads:
-            if error := plan.snapshot.errors.get(part):
-                fix = "Try again with a longer --timeout." if error.startswith("no result within") else "Fix that."
-                return [unknown(f"the probe could not read its {part}: {error}", fix)]
+            return unknown("its plan is unknown, since the GPUs could not be read")
+        return unread_part(plan.snapshot, check.reads) or Host(self, plan, plan.snapshot)
 
-        service = subject if isinstance(subject, PlannedService) else None
-        function = check.on_service if service else check.on_host
-        assert function
-        host = Host(self, plan, plan.snapshot)
-        try:
-            more = [subject] if service or check.per == "stack" else [_ran(host, check)] if check.command else []
-            given: Any = function(host, *more)
-            found = [given] if isinstance(given, Finding) else [] if given is None else list(given)
-            if not all(isinstance(finding, Finding) for finding in found):
-                raise TypeError("a check yields what ok(), warn(), fail(), skip() and unknown() return")
-        except Untried as untried:
-            return [unknown(str(untried))]
-        except (Exception, SystemExit) as error:
-            message = f"the check itself failed: {type(error).__name__}: {error}"
-            if check.built_in:  # its branches that find faults are the least run, so a crash most likely hides one
-                return [fail(message, "This is a bug in gpufleet. Report it, and look at the host by hand.")]
-            return [unknown(message)]
-        if found or check.per == "stack" or (check.kinds and not service):
-            return found
-        return [ok(f"{service.name}: {check.summary}" if service else check.summary)]
+    def _run(self, name: str, check: Check, subject: Subject) -> list[Finding]:
+        host = self._judged(name, check, subject)
+        if isinstance(host, Finding):
+            return [host]
+        if check.per == "group":
+            if check.id not in self._of_groups:
+                self._of_groups[check.id] = self._run_on_groups(check)
+            return self._of_groups[check.id].get(name) or [skip("there is no host to compare it with")]
+        if check.per == "stack":
+            return _findings_of(check, partial(check.function, host, subject))
+        if isinstance(subject, PlannedService):
+            passed = ok(f"{subject.name}: {check.summary}")
+            return _findings_of(check, partial(check.function, host, subject)) or [passed]
+        if check.on_host:
+            return _findings_of(check, partial(check.on_host, host))
+        found = _findings_of(check, lambda: check.function(host, *([_ran(host, check)] if check.command else [])))
+        return found or [ok(check.summary)]
+
+    def _run_on_groups(self, check: Check) -> dict[str, list[Finding]]:
+        """Each host's findings from all its groups. A fault with the same fix as in an earlier group is told once."""
+        by_host: dict[str, list[Finding]] = defaultdict(list)
+        for group, names in self.fleet.groups.items():
+            hosts = [host for name in names if isinstance(host := self._judged(name, check, None), Host)]
+            if len(hosts) < 2:
+                continue
+            found = _findings_of(check, partial(_of_group, check, Group(group, tuple(hosts))))
+            for host in hosts:
+                told = {(one.status, one.fix) for one in by_host[host.name] if one.fix}
+                own = [one for one in found if one.host in ("", host.name) and (one.status, one.fix) not in told]
+                by_host[host.name] += own
+        return {name: found or [ok(check.summary)] for name, found in by_host.items()}

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
+from gpufleet.agent.protocol.results import Result
 from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.plan.occupancy import Occupancy
-from gpufleet.services.base import PlannedService, Trial
+from gpufleet.services.base import Label, PlannedService, Trial
 from gpufleet.snapshot.host import Snapshot
-from gpufleet.validation.findings import Finding, Repair, fail
+from gpufleet.validation.findings import Finding, Repair, fail, unknown
+from gpufleet.validation.view import DriverInfo, GpuInfo, ServiceInfo, driver_info, gpu_info, service_info
 
 if TYPE_CHECKING:
     from gpufleet.validation.engine import Validation
 
 
+R = TypeVar("R", bound=Result)
+
+
 class Untried(Exception):
-    """A check asked for a trial that was not made."""
+    """A check asked for a trial that was not made, or for a reading that could not be taken."""
+
+
+def unread_part(snapshot: Snapshot, parts: Iterable[str]) -> Finding | None:
+    for part in parts:
+        if error := snapshot.errors.get(part):
+            fix = "Try again with a longer --timeout." if error.startswith("no result within") else "Fix that."
+            return unknown(f"the probe could not read its {part}: {error}", fix)
+    return None
 
 
 class Host:
+    """`name`, `data`, `driver`, `gpus` and `services` are public. The rest is for the built-in checks."""
+
     def __init__(self, validation: Validation, plan: HostPlan, snapshot: Snapshot) -> None:
         self._validation = validation
         self.name = plan.host.name
@@ -30,27 +47,46 @@ class Host:
         self.plan = plan
         self.snapshot = snapshot
 
+    def _require(self, *parts: str) -> None:
+        """An empty list must not pass for what could not be read."""
+        if unread := unread_part(self.snapshot, parts):
+            raise Untried(unread.message, unread.fix)
+
+    @cached_property
+    def driver(self) -> DriverInfo:
+        self._require("driver")
+        return driver_info(self.snapshot)
+
+    @cached_property
+    def gpus(self) -> tuple[GpuInfo, ...]:
+        driver = self.snapshot.driver
+        self._require("driver")
+        if driver.error and driver.fault != "no library" and self.settings.device != "cpu":
+            raise Untried(f"the GPUs could not be read: {driver.error}")
+        return tuple(gpu_info(gpu, self.plan) for gpu in driver.gpus)
+
+    @cached_property
+    def services(self) -> tuple[ServiceInfo, ...]:
+        self._require("services", "listeners")
+        return tuple(service_info(service, self.snapshot) for service in self.plan.services)
+
     @cached_property
     def occupancy(self) -> Occupancy:
         return Occupancy(self.plan)
 
-    @property
-    def differences(self) -> list[str] | None:
-        """From the other hosts of its groups. None if there is none to compare it with."""
-        return self._validation.differences.get(self.name)
-
-    def tried(self, subject: PlannedService | str, label: str) -> dict[str, Any] | None:
+    def result_or_none(self, subject: PlannedService | str, label: Label[R]) -> R | None:
         """The result of a service's or a host's trial, if it was made. Its `error` is None if all went well."""
-        return self._validation.results.get((subject, label))
+        result: R | None = self._validation.results.get((subject, label))
+        return result
 
-    def trial(self, subject: PlannedService | str, label: str) -> dict[str, Any]:
-        """As `tried`, but a trial that was not made leaves the check unknown."""
-        result = self.tried(subject, label)
+    def result(self, subject: PlannedService | str, label: Label[R]) -> R:
+        """As `result_or_none`, but a trial that was not made leaves the check unknown."""
+        result = self.result_or_none(subject, label)
         if result is None:
             raise Untried(f"{subject if isinstance(subject, str) else subject.name}: it could not be tried")
         return result
 
-    def request(self, label: str) -> Trial | None:
+    def trial(self, label: Label[R]) -> Trial[R] | None:
         """What this host was asked to try."""
         return self._validation.trials.get((self.name, label))
 
@@ -92,3 +128,11 @@ class Host:
         """The failure of a service that runs, but no longer does its work."""
         finding = fail(message, self.restart(service))
         return finding.with_repair(Repair("restart", service.name)) if service.managed else finding
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group of the inventory, with those of its hosts that can be judged. There are at least two."""
+
+    name: str
+    hosts: tuple[Host, ...]

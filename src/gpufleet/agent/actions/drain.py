@@ -5,16 +5,20 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..trials.web import CALL_SECONDS, fetch, parse
+
+if TYPE_CHECKING:
+    from ..protocol.results import Result
 
 # A request that the controller has just sent its way is not in its queue until the API has counted its tokens.
 QUIET_SECONDS = 2
 SILENT_CALLS = 3
 
 
-def worker(url: str, controller_url: str, flag: str, timeout: float) -> Json:
+def worker(url: str, controller_url: str, flag: str, timeout: float) -> Result:
     """While `flag` is fresh the worker reports no models, so that a refresh of the registry does not put it back."""
     status = {"model_names": [], "speed": 1, "queue_length": 0}
     goodbye = {"worker_name": url, "check_heart_beat": True, "worker_status": status}

@@ -6,7 +6,7 @@ Releases store their ready and drain trials, so those keep their names and argum
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ..core.common import Json, at_once
 from ..main import call
@@ -25,12 +25,17 @@ def path_of(action: str) -> str:
     return ALIASES.get(action, f"trials.{action}")
 
 
-def run(trials: Mapping[str, TrialCall]) -> dict[str, Json]:
-    """Run all at once.
+def action_for(function: Callable[..., Any]) -> str:
+    """The name under which a trial's function is sent and stored."""
+    path = f"{function.__module__.partition('.agent.')[2]}.{function.__name__}"
+    for action in (*ALIASES, path.partition(".")[2]):
+        if path_of(action) == path:
+            return action
+    raise TypeError(f"{function.__module__}.{function.__name__} is neither in agent/trials nor among its ALIASES")
 
-    Each result has `error`, which is None if all went well. `patience` beside an error says for how many seconds
-    a starting service may have it.
-    """
+
+def run(trials: Mapping[str, TrialCall]) -> dict[str, Json]:
+    """Run all at once. Each result is a `protocol.results.Result`, with `error` None if all went well."""
     jobs = {
         key: partial(call, path_of(trial["action"]), {**trial["arguments"], "timeout": trial["timeout"]})
         for key, trial in trials.items()

@@ -10,10 +10,14 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING, cast
 
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..probe.runtime import run_as_service
 from .compute import devices, only
+
+if TYPE_CHECKING:
+    from ..protocol.results import HostRank, Interpreter, Ranks
 
 CALL_SECONDS = 3
 LINK_SECONDS = 8
@@ -31,16 +35,22 @@ def _dial(address: str, port: int, reached: set[str]) -> None:
         time.sleep(0.5)
 
 
-def within_host(runtime: Json, uuids: list[str], timeout: float) -> Json:
+def within_host(runtime: Interpreter, uuids: list[str], timeout: float) -> Ranks:
     """One rank a GPU, each of which sees them all, as a service's do. `ranks` says how far each got."""
     arguments = {"devices": devices(uuids), "seconds": timeout - EXIT_SECONDS}
-    return run_as_service(runtime, "all_reduce", arguments, timeout, only(uuids))
+    return cast("Ranks", run_as_service({**runtime}, "all_reduce", arguments, timeout, only(uuids)))
 
 
 def all_reduce(
-    runtime: Json, rank: int, addresses: list[str], ports: list[int], uuid: str | None, env: Json, timeout: float
-) -> Json:
-    """`unreached` has the ranks that this host could not call. It is empty if the all-reduce went well."""
+    runtime: Interpreter,
+    rank: int,
+    addresses: list[str],
+    ports: list[int],
+    uuid: str | None,
+    env: dict[str, str],
+    timeout: float,
+) -> HostRank:
+    """Take part as one rank of an all-reduce across hosts."""
     own, first = addresses[rank], addresses[0]
     store_port, link_port = ports
     family = socket.AF_INET6 if ":" in own else socket.AF_INET
@@ -57,9 +67,10 @@ def all_reduce(
         others_are_done = time.monotonic() + timeout
         seconds, env = timeout - 2 * LINK_SECONDS, {**env, **only([uuid] if uuid else [])}
         try:
-            (result,) = run_as_service(runtime, "all_reduce", arguments, seconds, env)["ranks"]
+            own_rank = run_as_service({**runtime}, "all_reduce", arguments, seconds, env)["ranks"][0]
         except HostError as failure:
-            result = {"stage": "start", "fault": failure.message}
+            own_rank = {"stage": "start", "fault": failure.message, "stuck": False}
+        result = cast("HostRank", own_rank)
         if result["stage"] == "sum":
             return {**result, "unreached": []}
         for address in set(addresses) - reached:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import time
 from difflib import get_close_matches
-from typing import Iterator
+from typing import TYPE_CHECKING
 
-from ..core import trust
 from ..core.common import HostError, Json, run_script
 from ..core.processes import is_busy
-from .web import CALL_SECONDS, LIMIT, TOKENS, Silent, answers, fetch, opened, parse, refusal
+from . import openai, streams
+from .judging import ModelError, stream_outcome
+from .web import CALL_SECONDS, TOKENS, answers, fetch, parse, streamed
+
+if TYPE_CHECKING:
+    from ..protocol.results import ApiKey, Embedding, Generation, Models, Registry, Result
 
 # Workers come back to a restarted controller at their next heartbeat, which the plan sets well below this.
 REJOIN_SECONDS = 15
@@ -19,16 +22,12 @@ REJOIN_SECONDS = 15
 API_PAGE = "/api/v1/chat/completions"
 
 
-class ModelError(HostError):
-    """FastChat sends a model's errors under HTTP 200."""
-
-
 def _post(url: str, timeout: float) -> Json:
     result: Json = parse(url, *fetch(url, timeout, "POST"))
     return result
 
 
-def template(python: str, name: str, timeout: float) -> Json:
+def template(python: str, name: str, timeout: float) -> Result:
     names = run_script(python, "templates", {}, timeout, env={"PYTHONNOUSERSITE": "1"})["names"]
     if name not in names:
         nearest = get_close_matches(name, names, n=1)
@@ -37,7 +36,7 @@ def template(python: str, name: str, timeout: float) -> Json:
     return {}
 
 
-def controller(url: str, timeout: float) -> Json:
+def controller(url: str, timeout: float) -> Models:
     return {"models": _post(f"{url}/list_models", timeout)["models"]}
 
 
@@ -48,17 +47,17 @@ def status(url: str, timeout: float) -> Json:
     return found
 
 
-def worker(url: str, timeout: float) -> Json:
+def worker(url: str, timeout: float) -> Models:
     return {"models": status(url, timeout)["model_names"]}
 
 
-def registry(url: str, expected: list[str], timeout: float) -> Json:
-    """`workers` maps addresses to models. It is None for a stock controller, which lists only models."""
+def registry(url: str, expected: list[str], timeout: float) -> Registry:
+    """Read the controller's workers. A young controller is given time for those in `expected` to come back."""
     deadline = time.monotonic() + timeout
     while True:
         code, text = fetch(f"{url}/gpufleet/workers", CALL_SECONDS)
         if code == 404:
-            return {"workers": None, **controller(url, CALL_SECONDS)}
+            return {"workers": None, "models": controller(url, CALL_SECONDS)["models"]}
         reply = parse(url, code, text)
         # A worker that is listed with no models has said goodbye.
         workers = {address: models for address, models in reply["workers"].items() if models}
@@ -68,7 +67,7 @@ def registry(url: str, expected: list[str], timeout: float) -> Json:
         time.sleep(0.5)
 
 
-def reaches_controller(url: str, timeout: float) -> Json:
+def reaches_controller(url: str, timeout: float) -> Result:
     try:
         controller(url, timeout)
     except HostError as failure:
@@ -77,7 +76,7 @@ def reaches_controller(url: str, timeout: float) -> Json:
     return {}
 
 
-def joined(url: str, controller_url: str, timeout: float) -> Json:
+def joined(url: str, controller_url: str, timeout: float) -> Result:
     """The worker answers, and its controller lists it."""
     reached = reaches_controller(controller_url, timeout)
     if reached:
@@ -89,15 +88,6 @@ def joined(url: str, controller_url: str, timeout: float) -> Json:
     return {}
 
 
-def _frames(response: http.client.HTTPResponse, separator: bytes, deadline: float) -> Iterator[bytes]:
-    buffer = b""
-    for block in iter(lambda: response.read1(1 << 16), b""):
-        if time.monotonic() > deadline or len(buffer) > LIMIT:
-            raise Silent("the stream does not end")
-        *frames, buffer = (buffer + block).split(separator)
-        yield from frames
-
-
 def _event(frame: bytes) -> Json:
     event: Json = json.loads(frame)
     if event.get("error_code"):
@@ -105,36 +95,21 @@ def _event(frame: bytes) -> Json:
     return event
 
 
-def _outcome(text: str, finish: str | None, broke: str | None) -> Json:
-    if broke is None and finish not in ("stop", "length"):
-        broke = "the stream ended with no finish_reason"
-    return {"text": text, "error": f"{broke}, after {text!r}" if broke and text else broke}
-
-
-def generate(url: str, prompt: str, timeout: float, pid: int | None = None) -> Json:
+def generate(url: str, prompt: str, timeout: float, pid: int | None = None) -> Generation:
     body = {"prompt": prompt, "temperature": 0, "max_new_tokens": TOKENS, "echo": False}
     text, finish, deadline = "", None, time.monotonic() + timeout
     try:
-        with opened(f"{url}/worker_generate_stream", timeout, "POST", body) as response:
-            if response.status != 200:
-                raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
-            for event in map(_event, _frames(response, b"\0", deadline)):
+        with streamed(f"{url}/worker_generate_stream", timeout, body) as response:
+            for event in map(_event, streams.frames(streams.blocks(response, deadline), b"\0")):
                 text, finish = event["text"], event.get("finish_reason")
     except HostError as failure:
-        return {
-            **_outcome(text, finish, failure.message),
-            "silent": isinstance(failure, Silent),
-            "busy": bool(pid and time.monotonic() > deadline and is_busy(pid)),
-        }
-    return _outcome(text, finish, None)
+        busy = bool(pid and time.monotonic() > deadline and is_busy(pid))
+        return {**stream_outcome(text, finish, failure), "busy": busy}
+    return stream_outcome(text, finish)
 
 
 def expect_api(url: str) -> None:
     answers(url + API_PAGE, CALL_SECONDS, [401, 405])
-
-
-def token_of(key: Json | None) -> str | None:
-    return (key.get("value") or trust.read(key["file"], trust.TEXT_LIMIT).decode()) if key else None
 
 
 def why_not_through(url: str, controller_url: str, model: str, workers: list[str]) -> str | None:
@@ -155,24 +130,14 @@ def why_not_through(url: str, controller_url: str, model: str, workers: list[str
 
 
 def api_stream(
-    url: str, controller_url: str, model: str, workers: list[str], prompt: str, key: Json | None, timeout: float
-) -> Json:
+    url: str, controller_url: str, model: str, workers: list[str], prompt: str, key: ApiKey | None, timeout: float
+) -> Generation:
     reason = why_not_through(url, controller_url, model, workers)
-    if reason:
-        return {"untried": reason}
-    token = token_of(key)
-    body = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": TOKENS, "stream": True}
-    wait = timeout - REJOIN_SECONDS
-    text, finish, deadline = "", None, time.monotonic() + wait
-    try:
-        with opened(f"{url}/v1/completions", wait, "POST", body, token) as response:
-            if response.status != 200:
-                raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
-            for frame in _frames(response, b"\n\n", deadline):
-                if frame == b"data: [DONE]":
-                    return _outcome(text, finish, None)
-                choice = _event(frame[len(b"data: ") :])["choices"][0]
-                text, finish = text + (choice.get("text") or ""), choice.get("finish_reason") or finish
-    except HostError as failure:
-        return {**_outcome(text, finish, failure.message), "silent": isinstance(failure, Silent)}
-    return _outcome(text, finish, "the stream ended with no [DONE]")
+    return {"untried": reason} if reason else openai.completion(url, model, prompt, key, timeout - REJOIN_SECONDS)
+
+
+def api_embed(
+    url: str, controller_url: str, model: str, workers: list[str], texts: list[str], key: ApiKey | None, timeout: float
+) -> Embedding:
+    reason = why_not_through(url, controller_url, model, workers)
+    return {"untried": reason} if reason else openai.embeddings(url, model, texts, key, timeout - REJOIN_SECONDS)

@@ -5,38 +5,30 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core.common import HostError, Json
 from ..probe.model_task import EMBED, GENERATE
 from . import fastchat, fastchat_tasks
-from .judging import garbage, is_sane, wrong_answer
+from .judging import EMBED_CHECK, ModelError, text_fault, vector_fault, wrong_answer
 from .web import CALL_SECONDS, Refused, Silent, fetch
 
-CHECKS = {GENERATE: "fastchat.generate", EMBED: "model.embeddings"}
+if TYPE_CHECKING:
+    from ..protocol.results import ApiKey, Result, Sample, Samples
+
+CHECKS = {GENERATE: "fastchat.generate", EMBED: EMBED_CHECK}
 
 
-def _text_fault(result: Json, sample: Json) -> str | None:
-    if result.get("silent"):  # it may only be busy
-        raise Silent(result["error"])
-    if result["error"]:
-        return f"does not finish a stream: {result['error']}"
-    return None if is_sane(result["text"], sample["expect"]) else garbage(sample["prompt"], result["text"])
-
-
-def _vector_fault(result: Json) -> str | None:
-    return f"gives wrong embeddings: {result['fault']}" if result["fault"] else None
-
-
-def _worker_fault(url: str, status: Json, sample: Json, timeout: float) -> str | None:
+def _worker_fault(url: str, status: Json, sample: Sample, timeout: float) -> str | None:
     if status["task"] == GENERATE:
-        return _text_fault(fastchat.generate(url, sample["prompt"], timeout), sample)
+        return text_fault(fastchat.generate(url, sample["prompt"], timeout), sample)
     try:
-        return _vector_fault(fastchat_tasks.vectors_of(url, sample["texts"], status["dimensions"], timeout))
-    except fastchat.ModelError as error:
-        return _vector_fault({"fault": error.message})
+        return vector_fault(fastchat_tasks.vectors_of(url, sample["texts"], status["dimensions"], timeout))
+    except ModelError as error:
+        return vector_fault({"fault": error.message})
 
 
-def worker(url: str, controller_url: str, flag: str, samples: Json, timeout: float) -> Json:
+def worker(url: str, controller_url: str, flag: str, samples: Samples, timeout: float) -> Result:
     """A starting worker gets no clients until it has answered rightly. `samples` lacks the tasks that are waived.
 
     While `flag` is there it reports no models: for a minute after the last touch or, with text in it, until it is
@@ -50,7 +42,7 @@ def worker(url: str, controller_url: str, flag: str, samples: Json, timeout: flo
             with suppress(OSError):  # a full disk must not stop a rollback
                 hold.touch()
         return fastchat.reaches_controller(controller_url, CALL_SECONDS) or {"error": failure.message}
-    held, task = not status["model_names"], status.get("task")
+    held, task = not status["model_names"], status.get("task", "")
     if task in samples:
         if held:
             with suppress(OSError):
@@ -78,22 +70,24 @@ def _shared_task(workers: list[str]) -> str | None:
     return tasks.pop() if len(tasks) == 1 else None
 
 
-def _answer_rightly(workers: list[str], sample: Json, timeout: float) -> bool:
+def _answer_rightly(workers: list[str], sample: Sample, timeout: float) -> bool:
     try:
         return not any(_worker_fault(url, fastchat.status(url, CALL_SECONDS), sample, timeout) for url in workers)
     except HostError:
         return False
 
 
-def _api_fault(url: str, controller_url: str, key: Json | None, route: Json, task: str, sample: Json) -> str | None:
-    if task == GENERATE:
-        result = fastchat.api_stream(url, controller_url, prompt=sample["prompt"], key=key, **route)
-        return None if "untried" in result else _text_fault(result, sample)
-    result = fastchat_tasks.api_embed(url, controller_url, texts=sample["texts"], key=key, **route)
-    return None if "untried" in result else _vector_fault(result)
+def _api_fault(
+    url: str, controller_url: str, model: str, workers: list[str], key: ApiKey | None, sample: Sample, timeout: float
+) -> str | None:
+    if "prompt" in sample:
+        text = fastchat.api_stream(url, controller_url, model, workers, sample["prompt"], key, timeout)
+        return None if "untried" in text else text_fault(text, sample)
+    vectors = fastchat.api_embed(url, controller_url, model, workers, sample["texts"], key, timeout)
+    return None if "untried" in vectors else vector_fault(vectors)
 
 
-def _registered(controller_url: str, models: Json) -> Json:
+def _registered(controller_url: str, models: dict[str, Samples]) -> dict[str, list[str]]:
     """The workers of each of those models that has some. After the controller's start they need a moment."""
     deadline = time.monotonic() + fastchat.REJOIN_SECONDS
     while True:
@@ -106,7 +100,7 @@ def _registered(controller_url: str, models: Json) -> Json:
         time.sleep(0.5)
 
 
-def api(url: str, controller_url: str, models: Json, key: Json | None, timeout: float) -> Json:
+def api(url: str, controller_url: str, models: dict[str, Samples], key: ApiKey | None, timeout: float) -> Result:
     """One model of each task answers through the API. `models` has each one's samples, by task.
 
     The API is blamed only for what its workers get right themselves, and passes while it has none.
@@ -117,10 +111,10 @@ def api(url: str, controller_url: str, models: Json, key: Json | None, timeout: 
         task = _shared_task(workers)
         if task is None or task in tried or task not in models[model]:
             continue
-        sample, route = models[model][task], {"model": model, "workers": workers, "timeout": timeout / 2}
-        verdict: Json = {"patience": 0}
+        sample = models[model][task]
+        verdict: Result = {"patience": 0}
         try:
-            fault = _api_fault(url, controller_url, key, route, task, sample)
+            fault = _api_fault(url, controller_url, model, workers, key, sample, timeout / 2)
         except HostError as failure:
             fault, verdict = f"fails: {failure.message}", {} if isinstance(failure, Silent) else verdict
         if fault is None:

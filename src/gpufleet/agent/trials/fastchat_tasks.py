@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..core.processes import is_busy
 from ..probe.model_task import EMBED, GENERATE
 from . import fastchat
 from .fastchat_stock import StockWorker
-from .judging import judge_vectors
+from .judging import ModelError, ask_twice
 from .web import CALL_SECONDS, Silent, fetch, parse
+
+if TYPE_CHECKING:
+    from ..protocol.results import Answer, Embedding, Generation
 
 IDLE_WAIT_SECONDS = 5
 
 
-def _is_idle(url: str, worker: StockWorker) -> Json:
+def _is_idle(url: str, worker: StockWorker) -> Answer:
     """A lost slot counts as a request, so a worker whose requests fail loses one to trials, and never a second."""
     deadline = time.monotonic() + IDLE_WAIT_SECONDS
     while queued := fastchat.status(url, CALL_SECONDS).get("queue_length"):
@@ -33,10 +36,10 @@ def _is_idle(url: str, worker: StockWorker) -> Json:
     return {}
 
 
-def _suits(url: str, task: str, declared: str | None) -> Json:
+def _suits(url: str, task: str, declared: str | None) -> Answer:
     """It has `untried` unless the worker can be asked to do that."""
     status = fastchat.status(url, CALL_SECONDS)
-    found = {"task": status.get("task"), "dimensions": status.get("dimensions")}
+    found: Answer = {"task": status.get("task"), "dimensions": status.get("dimensions")}
     stock = None if found["task"] else StockWorker(urlsplit(url).port)
     if stock:
         in_files, found["dimensions"] = stock.model()
@@ -47,49 +50,31 @@ def _suits(url: str, task: str, declared: str | None) -> Json:
         return {**found, "untried": "its task is not known, and a wrong request would cost it a slot", "fix": fix}
     if found["task"] != task:
         return {**found, "untried": f"its task is to {found['task']}"}
-    return {**found, **(_is_idle(url, stock) if stock else {})}
+    return {**found, **_is_idle(url, stock)} if stock else found
 
 
-def generate(url: str, prompt: str, declared: str | None, pid: int | None, timeout: float) -> Json:
+def generate(url: str, prompt: str, declared: str | None, pid: int | None, timeout: float) -> Generation:
     found = _suits(url, GENERATE, declared)
-    return found if "untried" in found else fastchat.generate(url, prompt, timeout, pid)
+    return cast("Generation", found) if "untried" in found else fastchat.generate(url, prompt, timeout, pid)
 
 
-def _judged(ask: Callable[[float], Any], dimensions: int | None, timeout: float) -> Json:
-    deadline = time.monotonic() + timeout
-    vectors = ask(timeout)
-    return judge_vectors(vectors, ask(max(1, deadline - time.monotonic())), dimensions)
-
-
-def vectors_of(url: str, texts: list[str], dimensions: int | None, timeout: float) -> Json:
+def vectors_of(url: str, texts: list[str], dimensions: int | None, timeout: float) -> Embedding:
     def ask(seconds: float) -> Any:
         reply = parse(url, *fetch(f"{url}/worker_get_embeddings", seconds, "POST", {"input": texts}))
         if reply.get("error_code"):
-            raise fastchat.ModelError(f"error {reply['error_code']}: {' '.join(reply['text'].split())[-300:]}")
+            raise ModelError(f"error {reply['error_code']}: {' '.join(reply['text'].split())[-300:]}")
         return reply.get("embedding")
 
-    return _judged(ask, dimensions, timeout)
+    return ask_twice(ask, dimensions, timeout)
 
 
-def embed(url: str, texts: list[str], declared: str | None, pid: int | None, timeout: float) -> Json:
+def embed(url: str, texts: list[str], declared: str | None, pid: int | None, timeout: float) -> Embedding:
     found = _suits(url, EMBED, declared)
     if "untried" in found:
-        return found
+        return cast("Embedding", found)
     try:
         return vectors_of(url, texts, found["dimensions"], timeout)
-    except fastchat.ModelError as error:
+    except ModelError as error:
         return {"fault": error.message}
     except Silent as silent:
         return {"error": silent.message, "busy": bool(pid and is_busy(pid))}
-
-
-def api_embed(
-    url: str, controller_url: str, model: str, workers: list[str], texts: list[str], key: Json | None, timeout: float
-) -> Json:
-    def ask(seconds: float) -> Any:
-        body = {"model": model, "input": texts}
-        reply = parse(url, *fetch(f"{url}/v1/embeddings", seconds, "POST", body, fastchat.token_of(key)))
-        return [entry["embedding"] for entry in reply["data"]]
-
-    reason = fastchat.why_not_through(url, controller_url, model, workers)
-    return {"untried": reason} if reason else _judged(ask, None, timeout - fastchat.REJOIN_SECONDS)

@@ -5,13 +5,23 @@ from __future__ import annotations
 import json
 import math
 import re
-from typing import Any, Sequence
+import time
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from ..core.common import Json
+from ..core.common import HostError
+from .web import Silent
+
+if TYPE_CHECKING:
+    from ..protocol.results import Embedding, Generation, Result, Sample
 
 # Half precision on a GPU repeats to about four digits.
 REPEAT_COSINE = 0.999
 PROMPT_SHOWN = 200
+EMBED_CHECK = "model.embeddings"
+
+
+class ModelError(HostError):
+    """An error of the model that came under HTTP 200."""
 
 
 def is_sane(text: str, expect: str) -> bool:
@@ -26,7 +36,30 @@ def garbage(prompt: str, text: str) -> str:
     return f"answers with garbage: {end!r} was continued with {text!r}"
 
 
-def wrong_answer(error: str, check: str) -> Json:
+def stream_outcome(text: str, finish: str | None, failure: HostError | None = None) -> Generation:
+    """The result of a stream that has given that text and finish_reason, and has ended or failed."""
+    broke = failure.message if failure else None
+    if broke is None and finish not in ("stop", "length"):
+        broke = "the stream ended with no finish_reason"
+    error = f"{broke}, after {text!r}" if broke and text else broke
+    return {"text": text, "error": error, "silent": isinstance(failure, Silent)}
+
+
+def text_fault(result: Generation, sample: Sample) -> str | None:
+    """What is wrong with a generation, to follow the service's name. Raises Silent, since it may only be busy."""
+    error = result.get("error")
+    if error and result.get("silent"):
+        raise Silent(error)
+    if error:
+        return f"does not finish a stream: {error}"
+    return None if is_sane(result["text"], sample["expect"]) else garbage(sample["prompt"], result["text"])
+
+
+def vector_fault(result: Embedding) -> str | None:
+    return f"gives wrong embeddings: {result['fault']}" if result["fault"] else None
+
+
+def wrong_answer(error: str, check: str) -> Result:
     """For a gate. Waiting would not fix it."""
     advice = f'If this model is right to, give it its own `sample`, or add "{check}" to ignore_checks'
     return {"error": f"{error}. {advice}", "patience": 0}
@@ -50,7 +83,7 @@ def _is_vector(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(one, (int, float)) and math.isfinite(one) for one in value)
 
 
-def judge_vectors(vectors: Any, again: Any, dimensions: int | None) -> Json:
+def judge_vectors(vectors: Any, again: Any, dimensions: int | None) -> Embedding:
     """Of a text, a like one and an unlike one, asked for twice. `fault` is None if they are right."""
     if not all(isinstance(batch, list) and len(batch) == 3 for batch in (vectors, again)):
         return {"fault": "three texts did not get three vectors"}
@@ -68,3 +101,10 @@ def judge_vectors(vectors: Any, again: Any, dimensions: int | None) -> Json:
     elif like - unlike < 1 - REPEAT_COSINE:
         fault = f"like texts (cosine {like:.3f}) are no nearer than unlike ones ({unlike:.3f})"
     return {"fault": fault, "size": size, "like": like, "unlike": unlike}
+
+
+def ask_twice(ask: Callable[[float], Any], dimensions: int | None, timeout: float) -> Embedding:
+    """Judge the vectors that `ask(seconds)` gets."""
+    deadline = time.monotonic() + timeout
+    vectors = ask(timeout)
+    return judge_vectors(vectors, ask(max(1, deadline - time.monotonic())), dimensions)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from ..core.common import HostError, Json
-from .judging import garbage, is_sane, wrong_answer
+from typing import TYPE_CHECKING
+
+from ..core.common import HostError
+from .judging import text_fault, wrong_answer
 from .web import CALL_SECONDS, TOKENS, answers, fetch, parse
 
+if TYPE_CHECKING:
+    from ..protocol.results import Generation, Result
 
-def generate(url: str, prompt: str, timeout: float) -> Json:
+
+def generate(url: str, prompt: str, timeout: float) -> Generation:
     body = {"prompts": [prompt], "max_new_tokens": TOKENS, "do_sample": False}
     reply = parse(url, *fetch(url, timeout, "POST", body))
     try:
@@ -19,13 +24,16 @@ def generate(url: str, prompt: str, timeout: float) -> Json:
     return {"text": text}
 
 
-def examine(url: str, health_url: str, prompt: str, timeout: float) -> Json:
+def examine(url: str, health_url: str, prompt: str, timeout: float) -> Generation:
     """Another program on the port gets no prompt."""
-    answers(health_url, CALL_SECONDS, [200])
-    return generate(url, prompt, timeout)
+    try:
+        answers(health_url, CALL_SECONDS, [200])
+        return generate(url, prompt, timeout)
+    except HostError as failure:  # its ranks compute, and not the process on its port
+        return {"error": failure.message, "busy": None}
 
 
-def ready(url: str, prompt: str, expect: str, timeout: float) -> Json:
+def ready(url: str, prompt: str, expect: str, timeout: float) -> Result:
     """An error is tried again, since the gateway is up before its ranks."""
-    text = generate(url, prompt, timeout)["text"]
-    return {} if is_sane(text, expect) else wrong_answer(f"it {garbage(prompt, text)}", "mii.generate")
+    fault = text_fault(generate(url, prompt, timeout), {"prompt": prompt, "expect": expect})
+    return wrong_answer(f"MII {fault}", "mii.generate") if fault else {}

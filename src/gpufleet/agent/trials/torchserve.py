@@ -8,12 +8,15 @@ import os
 import re
 import time
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core import trust
 from ..core.common import HostError, Json, run
 from .judging import holds_nan
 from .web import fetch, parse, refusal
+
+if TYPE_CHECKING:
+    from ..protocol.results import Examination, Files, Java, OwnKey, PredictionRequest, Requests, Result, ServedModel
 
 CALL_SECONDS = 10
 KEY_FILE_LIMIT = 64 << 10
@@ -65,7 +68,7 @@ class _KeyExpired(_KeyRefused):
     pass
 
 
-def _describe(client: _Client, name: str) -> Json:
+def _describe(client: _Client, name: str) -> ServedModel:
     url = f"{client.management}/models/{name}"
     status, text = client.call("management", url, CALL_SECONDS)
     if status == 404:
@@ -78,7 +81,7 @@ def _describe(client: _Client, name: str) -> Json:
     }
 
 
-def _predict(client: _Client, url: str, sample: Json) -> Json:
+def _predict(client: _Client, url: str, sample: PredictionRequest) -> Result:
     body = base64.b64decode(sample["base64"]) if "base64" in sample else sample["json"]
     try:
         status, text = client.call("inference", url, sample["timeout"], "POST", body)
@@ -96,8 +99,8 @@ def _predict(client: _Client, url: str, sample: Json) -> Json:
 
 
 def examine(
-    url: str, management: str, key_file: str | None, samples: Json, timeout: float, try_keys: bool = True
-) -> Json:
+    url: str, management: str, key_file: str | None, samples: Requests, timeout: float, try_keys: bool = True
+) -> Examination:
     """Each model's workers and, where one is READY and the model has a sample, a prediction.
 
     Without `try_keys`, the keys are only used: none is tried for its own sake, or renewed.
@@ -109,16 +112,19 @@ def examine(
             client.call("management", f"{management}/models", CALL_SECONDS)
         models = {name: _describe(client, name) for name in samples}
         for name, model in models.items():
-            if samples[name] and "READY" in model["workers"]:
-                model["prediction"] = _predict(client, f"{url}/predictions/{name}", samples[name])
+            sample = samples[name]
+            if sample and "READY" in model["workers"]:
+                model["prediction"] = _predict(client, f"{url}/predictions/{name}", sample)
     except _KeyRefused as refused:
         return {"key_refused": refused.message, "expired": isinstance(refused, _KeyExpired), "models": {}}
     open_to_all = try_keys and fetch(f"{url}/ping", CALL_SECONDS)[0] != 400
     return {"key_refused": None, "renewed": sorted(client.renewed), "open": open_to_all, "models": models}
 
 
-def ready(samples: Json, **arguments: Any) -> Json:
-    found = examine(samples=dict.fromkeys(samples), **arguments)
+def ready(
+    url: str, management: str, key_file: str | None, samples: Requests, timeout: float, try_keys: bool = True
+) -> Result:
+    found = examine(url, management, key_file, dict.fromkeys(samples), timeout, try_keys)
     if found.get("expired"):  # so it has run for long, and may not be asked without a renewal
         return {}
     if found["key_refused"]:
@@ -128,9 +134,9 @@ def ready(samples: Json, **arguments: Any) -> Json:
             return {"error": f"TorchServe could not read the archive of {name}", "patience": 0}
         if model["workers"].count("READY") < max(1, model["wanted"]):
             raise HostError(f"the workers of {name} are not READY")
-    models = examine(samples=samples, **arguments)["models"]
+    models = examine(url, management, key_file, samples, timeout, try_keys)["models"]
     for name in (name for name in samples if samples[name]):
-        prediction = models.get(name, {}).get("prediction")
+        prediction = models[name].get("prediction") if name in models else None
         if prediction is None:
             raise HostError(f"the sample of {name} could not be tried")
         if prediction["error"]:
@@ -138,13 +144,13 @@ def ready(samples: Json, **arguments: Any) -> Json:
     return {}
 
 
-def key(management: str, key_file: str | None, kind: str, timeout: float) -> Json:
+def key(management: str, key_file: str | None, kind: str, timeout: float) -> OwnKey:
     client = _Client(management, key_file)
     client.call("management", f"{management}/models", timeout)
     return {"key": client.key(kind)}
 
 
-def java(program: str, timeout: float, found: bool = False) -> Json:
+def java(program: str, timeout: float, found: bool = False) -> Java:
     output = run([program, "-XX:-UsePerfData", "-version"], timeout, found=found)
     version = re.search(r'version "(?:1\.)?(\d+)', output)
     if version is None:
@@ -152,7 +158,7 @@ def java(program: str, timeout: float, found: bool = False) -> Json:
     return {"major": int(version.group(1))}
 
 
-def snapshots(folder: str, timeout: float) -> Json:
+def snapshots(folder: str, timeout: float) -> Files:
     try:
         with trust.entered(folder) as entered, os.scandir(entered) as entries:
             names = [entry.name for entry in islice(entries, MOST_SNAPSHOTS)]

@@ -6,12 +6,15 @@ import http.client
 import json
 import socket
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 from urllib.parse import urlsplit
 
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..core.layout import SERVICE_VARIABLE
 from ..core.processes import listeners
+
+if TYPE_CHECKING:
+    from ..protocol.results import HttpStatus, Result
 
 CALL_SECONDS = 5
 # How many a trial asks a language model for.
@@ -66,6 +69,15 @@ def refusal(url: str, status: int, text: str) -> HostError:
     return HostError(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
 
 
+@contextmanager
+def streamed(url: str, timeout: float, body: Any, token: str | None = None) -> Iterator[http.client.HTTPResponse]:
+    """POST, and give the reply unread if its status is 200."""
+    with opened(url, timeout, "POST", body, token) as response:
+        if response.status != 200:
+            raise refusal(url, response.status, response.read(1000).decode(errors="replace"))
+        yield response
+
+
 def parse(url: str, status: int, text: str) -> Any:
     if status != 200:
         raise refusal(url, status, text)
@@ -75,14 +87,14 @@ def parse(url: str, status: int, text: str) -> Any:
         raise HostError(f"{url} gave no JSON, so another program may have the port") from None
 
 
-def answers(url: str, timeout: float, statuses: list[int]) -> Json:
+def answers(url: str, timeout: float, statuses: list[int]) -> HttpStatus:
     status, text = fetch(url, timeout)
     if status not in statuses:
         raise refusal(url, status, text)
     return {"status": status}
 
 
-def listening(work: str, timeout: float) -> Json:
+def listening(work: str, timeout: float) -> Result:
     if not any((listener.get("env") or {}).get(SERVICE_VARIABLE) == work for listener in listeners()):
         raise HostError("it listens on no port")
     return {}
