@@ -11,7 +11,8 @@ settings diagnosis
 snapshot stacks
 services
 fleet
-ansible plan transport
+plan transport
+ansible
 inventory validation rollout
 operations report
 cli

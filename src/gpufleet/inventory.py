@@ -3,9 +3,8 @@
 Importing this module patches the process for gevent, so it must come before anything that uses sockets.
 """
 
-import pyinfra_cli  # noqa: F401, I001
+import gpufleet.transport.gevent_patch  # noqa: F401, I001
 
-import logging
 import os
 import sys
 import traceback
@@ -14,21 +13,15 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 
-from pyinfra.api import Config, Inventory, State
+from pyinfra.api import Inventory, State
 from pyinfra.api.exceptions import PyinfraError
-from pyinfra.context import ctx_config, ctx_inventory, ctx_state
-from pyinfra_cli.exceptions import UnexpectedExternalError
-from pyinfra_cli.inventory import make_inventory_from_files
-from pyinfra_cli.util import exec_file
 
 from gpufleet import ansible
-from gpufleet.ansible.detect import EXPORT
-from gpufleet.ansible.detect import is_ansible
-from gpufleet.ansible.detect import is_script
-from gpufleet.errors import UsageError
-from gpufleet.errors import suggest
+from gpufleet.ansible.detect import EXPORT, is_ansible, is_script
+from gpufleet.errors import UsageError, suggest
+from gpufleet.transport import compat
 
 
 def require_file(path: str) -> None:
@@ -57,40 +50,23 @@ def for_pyinfra(path: str | Path, workspace: Path | None = None) -> Iterator[Pat
         yield loader
 
 
-class _RefuseOnWarning(logging.Handler):
-    """pyinfra only warns when it drops a malformed group, and goes on without those hosts."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        raise UsageError(f"{record.getMessage()}\n  fix: Fix it, or start its name with _ if it is no group of hosts.")
+def _refuse_dropped_group(warning: str) -> NoReturn:
+    raise UsageError(f"{warning}\n  fix: Fix it, or start its name with _ if it is no group of hosts.")
 
 
 def load_state(path: str, workspace: Path) -> State:
     require_file(path)
-    state = State()
-    state.cwd = str(workspace)
-    config = Config()
-    ctx_state.set(state)
-    ctx_config.set(config)
     sys.path.append(str(workspace))
-    logger, refuse = logging.getLogger("pyinfra"), _RefuseOnWarning(logging.WARNING)
-    logger.addHandler(logging.NullHandler())
-    logging.getLogger("paramiko").addHandler(logging.NullHandler())
     try:
-        if (workspace / "config.py").is_file():
-            exec_file(str(workspace / "config.py"))
-        logger.addHandler(refuse)
+        state, config = compat.new_state(workspace)
         with for_pyinfra(path, workspace) as file:
-            inventory = make_inventory_from_files(str(file), cwd=str(workspace))
-        ctx_inventory.set(inventory)
-        state.init(inventory, config)
-    except UnexpectedExternalError as error:
-        if isinstance(error.exception, UsageError):
-            raise error.exception from None
-        frames = [
-            frame for frame in traceback.extract_tb(error.exception.__traceback__) if frame.filename == error.filename
-        ]
-        cause = f"{type(error.exception).__name__}: {error.exception}"
-        raise UsageError(f"{error.filename}, line {frames[-1].lineno}: {cause}") from None
+            compat.load_inventory(state, config, file, on_warning=_refuse_dropped_group)
+    except compat.FileRaised as raised:
+        if isinstance(raised.error, UsageError):
+            raise raised.error from None
+        frames = [one for one in traceback.extract_tb(raised.error.__traceback__) if one.filename == raised.filename]
+        cause = f"{type(raised.error).__name__}: {raised.error}"
+        raise UsageError(f"{raised.filename}, line {frames[-1].lineno}: {cause}") from None
     except SyntaxError as error:
         raise UsageError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
     except (OSError, UnicodeError) as error:
@@ -98,9 +74,7 @@ def load_state(path: str, workspace: Path) -> State:
     except (PyinfraError, LookupError, TypeError, ValueError, AttributeError) as error:
         fix = 'A group is a list of names or of ("name", {...}) pairs.'
         raise UsageError(f"{path} is no inventory: {error}\n  fix: {fix}") from None
-    finally:
-        logger.removeHandler(refuse)
-    if not len(inventory):
+    if not len(state.inventory):
         if is_script(Path(path)):
             raise UsageError(f"{path}: inventory scripts are not supported\n  fix: {EXPORT}")
         raise UsageError(f'{path} has no hosts\n  fix: Add a list such as nodes = [("gpu-01", {{}})].')

@@ -21,16 +21,15 @@ def load(
     A relative path starts at the workspace. A mistake raises UsageError, or exits 2 under the pyinfra command.
     """
     # Imported late, so that Python inventories do not pay for them.
-    import click
-
     from gpufleet.ansible.convert import pyinfra_groups
+    from gpufleet.transport.compat import under_pyinfra_command
 
     root = Path(workspace).absolute()
     loaded.append(root / os.path.expanduser(path))
     try:
         return pyinfra_groups(root / os.path.expanduser(path), root)
     except UsageError as error:
-        if click.get_current_context(silent=True) is None:
+        if not under_pyinfra_command():
             raise
         # pyinfra would show a traceback, and exit 1.
         print(f"gpufleet: {error}", file=sys.stderr)

@@ -3,22 +3,20 @@
 import re
 from typing import Any
 
-from pyinfra.api.arguments import all_argument_meta
-from pyinfra.connectors.ssh import connector_data_meta
-
 from gpufleet.ansible.connection import SSH, SUDO, become_data, ssh_data
 from gpufleet.ansible.model import Variables
 from gpufleet.ansible.values import boolean, needed
 from gpufleet.fleet.host import HostSettings
 from gpufleet.fleet.service_keys import BY_KEY, SERVE, is_service_list, is_unparsed_service_list
 from gpufleet.settings import Invalid
+from gpufleet.transport.compat import GLOBAL_ARGUMENTS, SSH_DATA_KEYS
 
 PREFIX = "gpufleet_"
 SERVICE_KEYS = {*BY_KEY, SERVE}
 OUR_KEYS = {*HostSettings.model_fields, *BY_KEY}
 # Only the keys that pyinfra reads: sites have their own, such as ssh_allowed_users.
-SSH_KEYS = set(connector_data_meta) - set(SSH)
-ARGUMENTS = {key for key in all_argument_meta if key.startswith("_")} - {"_sudo", *SUDO}
+SSH_KEYS = SSH_DATA_KEYS - set(SSH)
+ARGUMENTS = GLOBAL_ARGUMENTS - {"_sudo", *SUDO}
 SWITCHES = {"ssh_allow_agent", "ssh_look_for_keys", "ssh_forward_agent", "_doas", "_dzdo"}
 SWITCHES |= {"_use_sudo_login", "_preserve_sudo_env", "_use_su_login", "_preserve_su_env"}
 # users, python3 and address6 are a letter away from our keys, but are no slips.

@@ -1,12 +1,8 @@
 """What each command that reads the inventory starts from."""
 
-import logging
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-
-import gevent
-from pyinfra.api.output import set_echo
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.errors import UsageError
@@ -16,17 +12,12 @@ from gpufleet.inventory import host_data, load_state, own_groups, select, source
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
 from gpufleet.text import printable
+from gpufleet.transport import compat
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.replicas import collect_replicas
 from gpufleet.transport.sizing import learn_sizes
 from gpufleet.transport.snapshots import PROBE_SECONDS, collect_snapshots
 from gpufleet.validation.registry import load_checks
-
-
-class _StepLog(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.module in ("host", "loop") and record.funcName not in ("connect", "disconnect"):
-            print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 class Context:
@@ -53,12 +44,8 @@ class Context:
         self.collective_groups = dict.fromkeys(self.hosts, "") if self.limit else self.fleet.collective_groups()
         self.state = state
         self.remotes = {host.name: Remote(host) for host in state.inventory}
-        set_echo(lambda message="", **_: print(printable(message), file=sys.stderr, flush=True))
-        logger = logging.getLogger("pyinfra")  # what the steps log beside a host's name
-        logger.addHandler(_StepLog())
-        logger.setLevel(logging.INFO)
-        hub = gevent.get_hub()
-        hub.NOT_ERROR = (*hub.NOT_ERROR, KeyboardInterrupt)
+        compat.echo_through(lambda line: print(printable(line), file=sys.stderr, flush=True))
+        compat.hide_interrupt_tracebacks()
 
     def plan(
         self, timeout: float = PROBE_SECONDS, with_peers: bool = True, with_sizes: bool = False

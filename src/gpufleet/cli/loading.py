@@ -10,7 +10,7 @@ from gpufleet.cli.commands import Command
 def load(command: Command, reaches_hosts: bool) -> Callable[..., int]:
     gc.disable()  # imports leave no garbage to look for
     if reaches_hosts:
-        import_module("pyinfra_cli")  # it patches for gevent, which must come before ssl
+        import_module("gpufleet.transport.gevent_patch")
     function: Callable[..., int] = getattr(import_module(f"gpufleet.cli.{command.name}"), command.name)
     gc.freeze()
     gc.enable()

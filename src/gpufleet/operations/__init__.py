@@ -1,6 +1,6 @@
 """The steps that deploys are written in. Privileges come from the inventory's `_sudo`, or from `--sudo`."""
 
-import pyinfra_cli  # noqa: F401 (patches for gevent, which must come first)
+import gpufleet.transport.gevent_patch  # noqa: F401, I001 (it must come first)
 
 from gpufleet.operations.guard import check_inventory_first
 from gpufleet.operations.steps import (

@@ -10,7 +10,7 @@ from pyinfra.context import ctx_state
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.protocol.releases import Release
-from gpufleet.operations.guard import exit_on_interrupt, fleet_of, spare_source_lookups, usage_errors_exit
+from gpufleet.operations.guard import exit_on_interrupt, fleet_of, usage_errors_exit
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
 from gpufleet.rollout.install import Installer
@@ -34,7 +34,6 @@ class _ReleaseLocks(BaseStateCallback):
 class Rollout:
     def __init__(self, state: State) -> None:
         exit_on_interrupt()
-        spare_source_lookups()
         self.state = state
         self.began = datetime.now(UTC).isoformat(timespec="microseconds")
         self.fleet = fleet_of(state)

@@ -15,11 +15,10 @@ from gevent.lock import Semaphore
 from gevent.subprocess import PIPE, Popen
 from pyinfra import logger
 from pyinfra.api import StringCommand
-from pyinfra.api.output import echo, format_text
 from pyinfra.connectors.base import BaseConnector
-from pyinfra.connectors.local import LocalConnector
-from pyinfra.connectors.util import CommandOutput, OutputLine
 
+from gpufleet.transport import compat
+from gpufleet.transport.compat import CommandOutput, LocalConnector, OutputLine
 from gpufleet.transport.reply import NEEDS_PASSWORD
 from gpufleet.transport.shell import MARK, SH, Line, command_line
 
@@ -70,7 +69,7 @@ class Commands(BaseConnector):
             text = raw.decode(errors="replace").rstrip("\n")
             lines.append(OutputLine(name, text))
             if shown:
-                echo(self.host.print_prefix + (format_text(text, "red") if name == "stderr" else text), err=True)
+                compat.echo(self.host, text, "red" if name == "stderr" else None)
 
     def _run(
         self,
@@ -106,10 +105,10 @@ class Commands(BaseConnector):
         good = arguments.pop("_success_exit_codes", None) or [0]
         logger.debug("Running command on %s: %s", self.host.name, command)
         if print_input:
-            echo(f"{self.host.print_prefix}>>> {'sudo ' * bool(arguments.get('_sudo'))}{command}", err=True)
+            compat.echo(self.host, f">>> {'sudo ' * bool(arguments.get('_sudo'))}{command}")
 
         def attempt() -> tuple[int | None, CommandOutput]:
-            password = arguments.get("_sudo_password") or self.host.connector_data.get("prompted_sudo_password")
+            password = arguments.get("_sudo_password") or compat.prompted_sudo_password(self.host)
             line = self._line(command, arguments | {"_sudo_password": password}, bool(given))
             with gevent.Timeout(seconds or None, TimeoutError):
                 return self._run(line, BytesIO(given), shown=print_output, terminal=bool(arguments.get("_get_pty")))
@@ -118,7 +117,7 @@ class Commands(BaseConnector):
         can_ask = arguments.get("_sudo") and sys.stdin and sys.stdin.isatty()
         if status and can_ask and NEEDS_PASSWORD.search(output.output):
             with suppress(EOFError):
-                self.host.connector_data["prompted_sudo_password"] = getpass(f"{self.host.print_prefix}sudo password: ")
+                compat.remember_sudo_password(self.host, getpass(compat.labelled(self.host, "sudo password: ")))
                 status, output = attempt()
         return status in good, output
 

@@ -10,10 +10,10 @@ from typing import IO, Any
 import gevent
 from pyinfra.api import StringCommand
 from pyinfra.api.exceptions import ConnectError
-from pyinfra.connectors.ssh import SSHConnector
-from pyinfra.connectors.util import CommandOutput, make_unix_command_for_host
 
+from gpufleet.transport import compat
 from gpufleet.transport.commands import Commands, ThisMachine
+from gpufleet.transport.compat import CommandOutput, SSHConnector
 from gpufleet.transport.login import Login
 from gpufleet.transport.mux import Session
 from gpufleet.transport.reply import Unreachable
@@ -58,7 +58,7 @@ class OpenSSH(Commands, SSHConnector):
         self.login = None
 
     def _logged_in(self) -> Login:
-        if self.login is None and self.host.connected:  # by pyinfra's own connector, before this took its place
+        if self.login is None and compat.is_connected(self.host):  # by the connector that this one replaced
             try:
                 self.connect()
             except Refused as refusal:
@@ -75,7 +75,7 @@ class OpenSSH(Commands, SSHConnector):
             return command_line(command, arguments, has_input)
         # A terminal would echo a password on its input.
         theirs = {key: value for key, value in arguments.items() if key != "_get_pty"}
-        return Line(portable(make_unix_command_for_host(self.state, self.host, command, **theirs).get_raw_value()))
+        return Line(portable(compat.wrap_command_with_askpass(self.host, command, theirs)))
 
     def _run(self, *arguments: Any, **options: Any) -> tuple[int | None, CommandOutput]:
         login = self._logged_in()

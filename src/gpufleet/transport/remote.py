@@ -11,13 +11,12 @@ from typing import Any, ParamSpec, TypeVar, cast
 import gevent
 from gevent.lock import Semaphore
 from pyinfra.api import Host, StringCommand
-from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
 from pyinfra.api.exceptions import PyinfraError
-from pyinfra.connectors.util import clear_askpass_cache
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.errors import UsageError
 from gpufleet.fleet.host import LOCAL
+from gpufleet.transport import compat
 from gpufleet.transport.connecting import prepare
 from gpufleet.transport.identity import identity
 from gpufleet.transport.openssh import OpenSSH, Refused
@@ -31,6 +30,8 @@ T = TypeVar("T")
 
 SLOWEST_UPLOAD = 200_000  # bytes a second
 GRACE_SECONDS = 30
+# The global arguments that the agent's command decides for itself.
+OWN_ARGUMENTS = ("_stdin", "_timeout", "_get_pty", "_success_exit_codes", "_shell_executable")
 AGAIN_FIX = "Check that the host is up, and run it again. It goes on from where the host is."
 
 
@@ -44,19 +45,18 @@ def _by_name(function: Callable[..., object], args: tuple[object, ...], kwargs: 
 
 
 class Remote:
-    def __init__(self, host: Host) -> None:
+    """A host as the agent runs on it. `global_arguments` are a step's own, such as _sudo, and win over the host's."""
+
+    def __init__(self, host: Host, **global_arguments: Any) -> None:
         self.host, self.name = host, host.name
         self.local = host.name == LOCAL
         prepare(host)
-        self._connecting = host.connector_data.setdefault("gpufleet_connecting", Semaphore())
+        self._connecting = compat.kept_with(host, "gpufleet_connecting", Semaphore())
         try:
-            arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, {})[0])
+            arguments = compat.connector_arguments(host, global_arguments)
         except PyinfraError as error:
             raise UsageError(f"{host.name}: {error}") from None
-        ours = ("_stdin", "_timeout", "_get_pty", "_success_exit_codes")
-        self._arguments = {
-            key: arguments[key] for key in CONNECTOR_ARGUMENT_KEYS if key in arguments and key not in ours
-        } | {"_shell_executable": SH}
+        self._arguments = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
 
     @contextmanager
     def _within(self, seconds: float) -> Iterator[None]:
@@ -79,15 +79,14 @@ class Remote:
 
     @property
     def is_up(self) -> bool:
-        connector = self.host.connector
-        return bool(self.host.connected and (not isinstance(connector, OpenSSH) or connector.is_up))
+        connector = compat.connector_of(self.host)
+        return compat.is_connected(self.host) and (not isinstance(connector, OpenSSH) or connector.is_up)
 
     def hang_up(self) -> None:
-        """The next command connects anew."""
-        clear_askpass_cache(self.host)
-        if isinstance(self.host.connector, OpenSSH):
-            self.host.connector.close()
-        self.host.connected = False
+        """Close the connection. The next command connects anew."""
+        compat.forget_connection(self.host)
+        if isinstance(connector := compat.connector_of(self.host), OpenSSH):
+            connector.close()
 
     def connect(self, seconds: float) -> None:
         with self._within(seconds):
@@ -104,7 +103,9 @@ class Remote:
         request = {"action": action, "timeout": timeout, "live": live, "arguments": arguments}
         stdin = agent_input(request | {"caller": identity(self.local)})
         with self._within(timeout + GRACE_SECONDS * live):
-            succeeded, output = self.host.run_shell_command(command, print_output=live, _stdin=stdin, **self._arguments)
+            succeeded, output = self.host.run_shell_command(
+                command, print_output=live, _stdin=stdin, _shell_executable=SH, **self._arguments
+            )
         return succeeded, output.output
 
     def call(self, function: Callable[P, T], deadline: float) -> Callable[P, T]:
@@ -131,9 +132,9 @@ class Remote:
 
         return called
 
-    def log(self, message: str) -> None:
+    def log(self, message: str, warn: bool = False) -> None:
         """Show a line beside the host's name."""
-        self.host.log(message)
+        compat.echo(self.host, message, "yellow" if warn else None)
 
     def upload(self, source: Path, target: Path) -> None:
         """As the login user: with _sudo, pyinfra would pass each file through /tmp."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyinfra.api import StringCommand
-from pyinfra.connectors.util import make_unix_command
 
+from gpufleet.transport.compat import wrap_command
 from gpufleet.transport.reply import INPUT_TAKEN
 
 SH = "/bin/sh"
@@ -37,8 +37,7 @@ class Line:
 
     def through(self, arguments: Mapping[str, Any], keys: tuple[str, ...]) -> "Line":
         chosen = {key: arguments[key] for key in keys if key in arguments}
-        command = make_unix_command(StringCommand(self.text), **{"_shell_executable": None, **chosen})
-        return Line(command.get_raw_value(), self.opening)
+        return Line(wrap_command(self.text, {"_shell_executable": None, **chosen}), self.opening)
 
 
 def portable(script: str) -> str:
