@@ -12,7 +12,7 @@ from gpufleet.agent.probe import snapshot as probe
 def test_limits_are_read_and_those_of_an_ending_process_are_empty(monkeypatch):
     assert processes.limits_of(os.getpid())["files"] == resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     monkeypatch.setattr(Path, "read_text", lambda _: "")
-    assert list(processes.limits_of(os.getpid())) == ["files_open"]
+    assert [key for key, value in processes.limits_of(os.getpid()).items() if value] == ["files_open"]
 
 
 def test_a_host_without_cpuinfo_has_a_cpu_type(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""The probe, the real pynvml and the checks together, on this machine with a simulated driver."""
+"""The probe and the checks together, on this machine with a simulated driver."""
 
 import re
 from collections import defaultdict

@@ -363,7 +363,7 @@ def test_a_display_gpu_neither_hides_a_loss_nor_is_missed(machine):
 
 def test_a_display_gpu_that_the_driver_does_not_run(machine):
     real = machine(H100)
-    real.nvidia |= {"cards_on_bus": ["0000:00:09.0", "0000:21:00.0"], "old_displays": ["0000:21:00.0"]}
+    real.nvidia |= {"gpus_on_bus": ["0000:00:09.0", "0000:21:00.0"], "old_displays": ["0000:21:00.0"]}
     assert real.said("fail") == []
 
 

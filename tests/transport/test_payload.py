@@ -6,12 +6,10 @@ import os
 import re
 import sys
 import zlib
-from pathlib import Path
 
-import pynvml
 import pytest
 
-from gpufleet.transport.payload import BOOT, PACKAGE, agent_input, modules_for, used_part
+from gpufleet.transport.payload import BOOT, PACKAGE, agent_input, imports_of, modules_for
 from gpufleet.transport.reply import parse_reply
 from tests.support import ROOT, run
 
@@ -37,14 +35,14 @@ def test_every_module_that_is_called_loads_from_what_is_sent(module):
         "serve(json.loads(sys.stdin.buffer.readline()))", f"list(map(importlib.import_module, {sent}))"
     )
     run(sys.executable, "-ISBc", script, input="\n".join(request(f"{module}.any")))
-    for name, (_, source) in modules_for(module).items():
-        for wanted in re.findall(r'run_script\([^,]+,\s*"(\w+)"', source):
+    for name, sent in modules_for(module).items():
+        for wanted in re.findall(r'run_script\([^,]+,\s*"(\w+)"', sent.source):
             assert f"{PACKAGE}.scripts.{wanted}" in modules_for(module), name
 
 
 def test_a_probe_leaves_out_what_changes_a_host():
     assert not [name for name in modules_for("probe.snapshot") if ".actions" in name or ".trials" in name]
-    assert "pynvml" not in modules_for("core.lease")
+    assert not [name for name in modules_for("core.lease") if ".probe" in name or ".protocol" in name]
 
 
 def test_another_python_compiles_the_sources():
@@ -55,13 +53,18 @@ def test_another_python_compiles_the_sources():
     assert os.getpid() in parse_reply(done.stdout)
 
 
-def test_the_part_of_pynvml_defines_every_name_that_it_or_the_probe_uses():
-    whole, user = Path(pynvml.__file__).read_text(), (AGENT / "probe/gpus.py").read_text()
-    part, names = used_part(whole, user), {}
-    assert len(part) < len(whole) / 5
-    assert "Redistribution and use" in part
-    for text in (part, user):
-        used = set(re.findall(r"\w+", text)) & set(vars(pynvml))
-        script = f"{part}\nprint(sorted({used} - set(globals())))"
-        names[text] = run(sys.executable, "-IS", input=script).stdout
-    assert set(names.values()) == {"[]\n"}
+def test_imports_are_found_wherever_they_stand_and_nowhere_else():
+    constants = "".join(f"name_{number} = {number}.5\n" for number in range(300))  # more than one byte can count
+    source = f"""{constants}
+"from . import in_text"
+from ..core import (
+    a,  # from . import in_comment
+    b as c,
+)
+import os
+class Late:
+    def method(self):
+        if self: from .near import d
+"""
+    found = list(imports_of(compile(source, "sample", "exec")))
+    assert found == [(2, "core", ("a", "b")), (0, "os", ()), (1, "near", ("d",))]

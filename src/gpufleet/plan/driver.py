@@ -7,6 +7,7 @@ from typing import Literal
 
 from packaging.version import Version
 
+from gpufleet.agent.protocol.driver import WantedDriver
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
 from gpufleet.plan.driver_choice import Choice
@@ -31,8 +32,7 @@ Action = Literal["nothing", "install", "fabric manager", "reboot", "fix source"]
 class DriverPlan:
     action: Action
     summary: str
-    wanted: dict[str, object] = field(default_factory=dict)
-    """As the agent takes it."""
+    wanted: WantedDriver | None = None
     problems: list[PlanProblem] = field(default_factory=list)
 
     @property
@@ -169,9 +169,9 @@ def plan_driver(host: FleetHost, locks: list[Lockfile], snapshot: Snapshot, syst
     if action == "install":
         summary += f", so it needs {_install_summary(choice, snapshot)}"
         placement_errors += [*choice.placement_errors(), *_install_objections(choice)]
-    wanted: dict[str, object] = {
+    wanted: WantedDriver = {
         "source": settings.driver_source,
-        "distribution": system.distribution,
+        "distribution": system.distribution or "",
         "repository": f"{settings.driver_repository or NVIDIA_REPOSITORIES}/{system.distribution}/x86_64",
         "kernel": system.kernel,
         "branch": choice.branch,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from packaging.version import Version
 
@@ -64,7 +65,7 @@ class Choice:
         return min(devices), max(devices)
 
     @property
-    def modules(self) -> str:
+    def modules(self) -> Literal["open", "proprietary"]:
         if self.settings.driver_modules != "auto":
             return self.settings.driver_modules
         oldest, newest = self._span

@@ -8,6 +8,7 @@ from gpufleet.agent.actions.driver import system as agent_system
 from gpufleet.agent.actions.driver.packages import INSTALL_SECONDS
 from gpufleet.agent.core import processes, systemd
 from gpufleet.agent.core.common import PROGRESS_SECONDS, HostError
+from gpufleet.agent.protocol.driver import DriverRequest
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.driver import DriverPlan, plan_driver
 from gpufleet.plan.no_gpu import no_gpu
@@ -33,7 +34,7 @@ class Driver:
 
     def __init__(self, fleet: Fleet, remote: Remote, snapshot: Snapshot) -> None:
         self.fleet, self.remote, self.snapshot = fleet, remote, snapshot
-        self.host = fleet.hosts[remote.host.name]
+        self.host = fleet.hosts[remote.name]
         self.plan = self._allowed_plan()
 
     def _plan(self) -> DriverPlan:
@@ -56,8 +57,8 @@ class Driver:
         # Before each step, since a job may have begun in the meantime.
         self._look_again()
         plan = self._allowed_plan()
-        if plan.action in ("install", "fabric manager"):
-            wanted = plan.wanted | {"env": self.fleet.download_env(self.host)}
+        if plan.wanted and plan.action in ("install", "fabric manager"):
+            wanted: DriverRequest = {**plan.wanted, "env": self.fleet.download_env(self.host)}
         if plan.action == "install":
             self.remote.run(agent_install.driver, 2 * INSTALL_SECONDS)(layout=layout, wanted=wanted)
             self._look_again()
@@ -91,7 +92,7 @@ class Driver:
                     return
             if time.monotonic() - reported > PROGRESS_SECONDS:
                 reported = time.monotonic()
-                self.remote.host.log(f"waiting for it to come back ({reported - began:.0f} s)")
+                self.remote.log(f"waiting for it to come back ({reported - began:.0f} s)")
         raise HostError(
             f"it is not back {REBOOT_SECONDS} s after its reboot", "Look at its console, then run this again."
         )
@@ -105,4 +106,4 @@ class Driver:
         if plan.action not in ("nothing", "fix source"):
             fix = f"Read its logs: invoke diagnose --host {self.host.name}"
             raise HostError(f"its driver still does not work: {plan.summary}", fix)
-        self.remote.host.log(plan.summary)
+        self.remote.log(plan.summary)

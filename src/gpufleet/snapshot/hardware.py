@@ -3,14 +3,14 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from gpufleet.snapshot.reading import Reading
 
 MPS_SERVER = "nvidia-cuda-mps"
 # The largest that NVIDIA sells for screens alone, such as the T1000 and the RTX A1000.
 DISPLAY_GPU_MIB = 8192
 
 
-class Program(BaseModel):
+class Program(Reading):
     """A running process."""
 
     pid: int
@@ -31,12 +31,12 @@ class GpuProcess(Program):
     """It has a graphics context too, as a browser or a compositor has."""
 
 
-class Remap(BaseModel):
+class Remap(Reading):
     pending: bool
     failed: bool
 
 
-class Fabric(BaseModel):
+class Fabric(Reading):
     """A GPU's registration with Fabric Manager."""
 
     state: Literal["not started", "in progress", "completed"]
@@ -44,7 +44,7 @@ class Fabric(BaseModel):
     health: Literal["healthy", "unhealthy", "limited"] | None = None
 
 
-class Gpu(BaseModel):
+class Gpu(Reading):
     """A reading that is None is one that the GPU or the driver lacks, unless `unread` says why it is missing."""
 
     index: int
@@ -103,7 +103,7 @@ class Gpu(BaseModel):
         return f"GPU {self.index}, {self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
 
-class Driver(BaseModel):
+class Driver(Reading):
     error: str | None = None
     fault: Literal["no library", "no module", "mismatch", "lost", "denied", "silent", "failed"] | None = None
     version: str = "0"
@@ -127,13 +127,13 @@ class Driver(BaseModel):
         ]
 
 
-class Xid(BaseModel):
+class Xid(Reading):
     pci: str
     number: int
     of_switch: bool = False
     time: int | None = None
     meaning: str | None = None
-    """None for one that agent/xids.py does not have."""
+    """None for one that agent/probe/xids.py does not have."""
     needs_reboot: bool = False
 
     def __str__(self) -> str:
@@ -142,13 +142,13 @@ class Xid(BaseModel):
         return f"{name} in the kernel log{when}"
 
 
-class FabricManager(BaseModel):
+class FabricManager(Reading):
     running: bool
     version: str | None
     started: int | None = None
 
 
-class Nvidia(BaseModel):
+class Nvidia(Reading):
     """What the kernel tells without NVML."""
 
     module_version: str | None = None
@@ -164,12 +164,12 @@ class Nvidia(BaseModel):
     in_container: bool = False
 
 
-class Space(BaseModel):
+class Space(Reading):
     total: int
     available: int
 
 
-class Limits(BaseModel):
+class Limits(Reading):
     """None stands for unlimited."""
 
     files: int | None = None
@@ -178,7 +178,7 @@ class Limits(BaseModel):
     files_open: int = 0
 
 
-class Resources(BaseModel):
+class Resources(Reading):
     memory: Space
     shm: Space | None
     login_limits: Limits | None

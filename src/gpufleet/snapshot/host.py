@@ -2,20 +2,21 @@
 
 from functools import cached_property
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from gpufleet.agent.core.layout import SERVICE_VARIABLE, Layout
 from gpufleet.settings import ModelRef, is_wildcard
 from gpufleet.snapshot.hardware import Driver, Limits, Nvidia, Resources, Xid
 from gpufleet.snapshot.kernel_module import KernelModule
 from gpufleet.snapshot.models import ModelSize, ModelState
+from gpufleet.snapshot.reading import Reading
 from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease
 from gpufleet.snapshot.releases import Release, ReleasedService, SeenService
 from gpufleet.snapshot.stacks import Environment, InstalledStack, Runtime
 from gpufleet.snapshot.tooling import BuildLocks, HostToolkit
 
 
-class Listener(BaseModel):
+class Listener(Reading):
     address: str
     port: int
     uid: int
@@ -38,25 +39,25 @@ class Listener(BaseModel):
         )
 
 
-class Bindable(BaseModel):
+class Bindable(Reading):
     ip: str | None = None
     error: str | None = None
 
 
-class Disk(BaseModel):
+class Disk(Reading):
     path: str
     free: int
     device: int
     read_only: bool = False
 
 
-class Paths(BaseModel):
+class Paths(Reading):
     prefix: str = Field(pattern="^/")
     user: str
     models_dir: str | None = None
 
 
-class Snapshot(BaseModel):
+class Snapshot(Reading):
     paths: Paths
     root: bool
     login: str

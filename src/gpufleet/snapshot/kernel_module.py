@@ -1,9 +1,9 @@
 """NVIDIA's kernel module on a host whose NVML shows no GPU."""
 
-from pydantic import BaseModel
+from gpufleet.snapshot.reading import Reading
 
 
-class KernelModule(BaseModel):
+class KernelModule(Reading):
     kernel: str = ""
     """The running one. Empty where the module was not looked for."""
     installed: bool = False

@@ -1,9 +1,9 @@
 """A host's models and archives, as its probe found them."""
 
-from pydantic import BaseModel
+from gpufleet.snapshot.reading import Reading
 
 
-class ModelSize(BaseModel):
+class ModelSize(Reading):
     """What its config and its weights' headers tell. 0 stands for what they do not."""
 
     error: str | None = None
@@ -40,7 +40,7 @@ class ModelSize(BaseModel):
     context: int = 0
 
 
-class ModelState(BaseModel):
+class ModelState(Reading):
     fault: str | None
     replace: bool
     """Whether a deploy fixes the fault."""

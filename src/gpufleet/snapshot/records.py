@@ -1,11 +1,12 @@
 """What gpufleet has noted on a host, beside its releases."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel
+from gpufleet.agent.protocol.readings import FirewallRules
+from gpufleet.snapshot.reading import Reading, Stored
 
 
-class History(BaseModel):
+class History(Stored):
     good: str | None = None
     """The last release that came up."""
     previous: str | None = None
@@ -13,14 +14,14 @@ class History(BaseModel):
     """The start of the run that last changed them, in ISO 8601."""
 
 
-class Lease(BaseModel):
+class Lease(Reading):
     holder: str | None = None
     ours: bool = False
     busy: bool = False
     """A step is running. Without a holder, it is the last of a deploy that has died."""
 
 
-class Owner(BaseModel):
+class Owner(Stored):
     """Who deployed a prefix."""
 
     entry: str
@@ -30,12 +31,13 @@ class Owner(BaseModel):
     inventories: list[str]
 
 
-class RecordFault(BaseModel):
+class RecordFault(Reading):
     part: str
+    path: str = ""
     message: str
 
 
-class HostState(BaseModel):
+class HostState(Reading):
     machine: str = ""
     """The same for all entries that reach this machine."""
     units: dict[str, str] = {}
@@ -52,7 +54,7 @@ class HostState(BaseModel):
         return [fault for fault in self.faults if fault.part in parts]
 
 
-class Acceptance(BaseModel):
+class Acceptance(Stored):
     state: Literal["pending", "refused", "checked", "accepted"]
     reasons: list[dict[str, str]] = []
     basis: str | None = None
@@ -63,14 +65,14 @@ class Acceptance(BaseModel):
     """Its services ran before this onboarding, and so stay if it is refused."""
 
 
-class Firewall(BaseModel):
+class Firewall(Stored):
     ports: list[int]
     peers: dict[str, str]
     further: list[str]
     intact: bool = True
 
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"intact"})
+    def to_json(self) -> FirewallRules:
+        return {"ports": self.ports, "peers": self.peers, "further": self.further}
 
     def joined_with(self, older: "Firewall") -> "Firewall":
         """What suits both the old releases and the new."""

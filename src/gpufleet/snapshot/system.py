@@ -2,18 +2,17 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
-
 from gpufleet.snapshot.hardware import Program
+from gpufleet.snapshot.reading import Reading, Stored
 
 
-class DriverRecord(BaseModel):
+class DriverRecord(Stored):
     state: Literal["installing", "installed"]
     boot: str
     branch: int | None = None
 
 
-class System(BaseModel):
+class System(Reading):
     names: list[str]
     """The distribution's id, and those that it is like."""
     version: str

@@ -1,42 +1,41 @@
 """What a host builds extensions with, as its probe found it."""
 
-from pydantic import BaseModel
-
 from gpufleet.snapshot.hardware import Program
+from gpufleet.snapshot.reading import Reading, Stored
 
 
-class Code(BaseModel):
+class Code(Reading):
     """The compute capabilities that a library was compiled for."""
 
     binary: list[tuple[int, int]]
     ptx: list[tuple[int, int]] = []
 
 
-class Torch(BaseModel):
+class Torch(Reading):
     version: str
     cuda: str | None
     code: Code | None = None
 
 
-class DeepSpeed(BaseModel):
+class DeepSpeed(Reading):
     op_code: dict[str, Code] = {}
     interchangeable_cuda: list[str] | None = None
     """Older releases accept an nvcc of another minor than torch's only if both are listed."""
 
 
-class HostToolkit(BaseModel):
+class HostToolkit(Stored):
     home: str
     version: str
 
 
-class Compiler(BaseModel):
+class Compiler(Reading):
     name: str
     gcc: int | None
     glibcxx: int | None = None
     """N of the newest GLIBCXX_3.4.N in its libstdc++."""
 
 
-class Toolkit(BaseModel):
+class Toolkit(Reading):
     home: str
     version: str | None
     error: str | None = None
@@ -50,7 +49,7 @@ class Toolkit(BaseModel):
     """That of the environment's own libstdc++, if it has one."""
 
 
-class BuildLock(BaseModel):
+class BuildLock(Reading):
     path: str
     owner: str
     filesystem: str
@@ -61,7 +60,7 @@ class BuildLock(BaseModel):
     in_build_folder: bool = True
 
 
-class BuildLocks(BaseModel):
+class BuildLocks(Reading):
     locks: list[BuildLock] = []
     unreadable: str | None = None
     unsearched: dict[str, str] = {}

@@ -1,17 +1,18 @@
 """The agent as it travels: a short shell command, and on its input the modules that one request needs."""
 
 import base64
+import dis
 import json
 import marshal
-import re
 import shlex
 import zlib
-from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import SourceFileLoader
-from importlib.util import MAGIC_NUMBER, find_spec
+from importlib.util import MAGIC_NUMBER, resolve_name
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import gpufleet.agent
 from gpufleet.agent.core.layout import Layout
@@ -56,85 +57,81 @@ gc.enable()
 serve(json.loads(sys.stdin.buffer.readline()))
 """
 
-_IMPORT = re.compile(r"^ *from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-_TOP_LEVEL = re.compile(
-    r"^(?:@.*\n)*(?:(?:def|class) (\w+)|(\w+) *=|from \S+ import (\w+)$|import |\w+\()", re.MULTILINE
-)
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
+
+
+class Module(NamedTuple):
+    is_package: bool
+    source: str
+    code: CodeType
 
 
 @cache
-def _agent() -> dict[str, tuple[bool, str]]:
-    """Each module: whether it is a package, and its source."""
-    modules = {}
-    for path in ROOT.rglob("*.py"):
-        name = ".".join([PACKAGE, *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__")
-        modules[name] = (path.name == "__init__.py", path.read_text("utf-8"))
-    return modules
+def _files() -> dict[str, Path]:
+    """The agent's modules by name, but for the protocol, which only type checkers read."""
+    parts = {path: path.relative_to(ROOT).with_suffix("").parts for path in ROOT.rglob("*.py")}
+    return {
+        ".".join([PACKAGE, *one]).removesuffix(".__init__"): path for path, one in parts.items() if one[0] != "protocol"
+    }
 
 
+@cache
+def _module(name: str) -> Module:
+    path = _files()[name]
+    code = SourceFileLoader(name, str(path)).get_code(name)  # from __pycache__
+    assert code
+    return Module(path.name == "__init__.py", path.read_text("utf-8"), code)
+
+
+def imports_of(code: CodeType) -> Iterator[tuple[int, str, tuple[str, ...]]]:
+    """Yield the level, the module and the names of each import, also within functions.
+
+    Like the standard library's modulefinder it reads bytecode, which is at hand, and is faster to read than to parse.
+    """
+    if left := code.co_code[::2].count(_IMPORT_NAME):
+        loaded: list[Any] = []
+        for instruction in dis.get_instructions(code):
+            if instruction.opcode == _IMPORT_NAME:
+                yield loaded[-2], instruction.argval, loaded[-1] or ()
+                if not (left := left - 1):
+                    break
+            elif instruction.opname.startswith("LOAD_"):
+                loaded.append(instruction.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from imports_of(inner)
+
+
+@cache
 def _needed_by(name: str) -> set[str]:
     """Its imports and its parent. Trials and scripts are called by name, so they come whole."""
-    is_package, source = _agent()[name]
+    module = _module(name)
     found = {name.rpartition(".")[0]}
-    for dots, module, names in _IMPORT.findall(source):
-        base = ".".join(filter(None, [name.rsplit(".", len(dots) - is_package)[0], module]))
-        found |= {base, *(f"{base}.{one}" for one in re.findall(r"\w+", names))}
+    for level, imported, names in imports_of(module.code):
+        if level:
+            base = resolve_name("." * level + imported, name if module.is_package else name.rpartition(".")[0])
+            found |= {base, *(f"{base}.{one}" for one in names)}
     if name in (f"{PACKAGE}.trials", f"{PACKAGE}.scripts"):
-        found |= {one for one in _agent() if one.startswith(f"{name}.")}
+        found |= {one for one in _files() if one.startswith(f"{name}.")}
     if name == f"{PACKAGE}.trials":
         found |= {f"{PACKAGE}.{path.rpartition('.')[0]}" for path in ALIASES.values()}
-    if "run_script" in source and name != f"{PACKAGE}.core.common":
+    if f"{PACKAGE}.core.common.run_script" in found:
         found.add(f"{PACKAGE}.scripts")
-    return {one for one in found & _agent().keys() if not one.startswith(f"{PACKAGE}.protocol")}
+    return found & _files().keys()
 
 
-def used_part(library: str, user: str) -> str:
-    """The top-level statements of pynvml that `user` leads to. All of it takes longer to load than a probe to run."""
-    starts = list(_TOP_LEVEL.finditer(library))
-    ends = [*(match.start() for match in starts[1:]), len(library)]
-    blocks = [
-        (match[1] or match[2] or match[3] or "", library[match.start() : end])
-        for match, end in zip(starts, ends, strict=True)
-    ]
-    texts: dict[str, str] = defaultdict(str)
-    for name, text in blocks:
-        texts[name] += text
-    errors = [name for name in texts if name.startswith("NVML_ERROR_")]  # it finds these by their prefix
-    used = reached(["", *errors, *re.findall(r"\w+", user)], lambda name: re.findall(r"\w+", texts.get(name, "")))
-    licence = library[: starts[0].start()]
-    return licence + "".join(text for name, text in blocks if name in used)
-
-
-def _nvml() -> str:
-    spec = find_spec("pynvml")
-    assert spec and spec.origin
-    whole = Path(spec.origin).read_text("utf-8")
-    part = used_part(whole, _agent()[f"{PACKAGE}.probe.gpus"][1])
-    try:
-        compile(part, "pynvml", "exec")
-    except SyntaxError:  # a release of it that is laid out otherwise
-        return whole
-    return part
-
-
-@cache
-def modules_for(module: str) -> dict[str, tuple[bool, str]]:
-    found = {name: _agent()[name] for name in sorted(reached([f"{PACKAGE}.main", f"{PACKAGE}.{module}"], _needed_by))}
-    return found | ({"pynvml": (False, _nvml())} if f"{PACKAGE}.probe.gpus" in found else {})
-
-
-def _bytecode(name: str, is_package: bool, source: str) -> bytes:
-    if ".scripts." in name:  # they run in another interpreter
-        return b""
-    if name == "pynvml":
-        return marshal.dumps(compile(source, name, "exec"))
-    path = ROOT.joinpath(*name.split(".")[1:], *["__init__"] * is_package).with_suffix(".py")
-    return marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))  # from __pycache__
+def modules_for(module: str) -> dict[str, Module]:
+    """All that must travel with a call into that module of the agent."""
+    return {name: _module(name) for name in sorted(reached([f"{PACKAGE}.main", f"{PACKAGE}.{module}"], _needed_by))}
 
 
 @cache
 def _packed(module: str) -> str:
-    modules = {name: (*entry, _bytecode(name, *entry)) for name, entry in modules_for(module).items()}
+    modules = {
+        # Scripts run in another interpreter.
+        name: (one.is_package, one.source, b"" if ".scripts." in name else marshal.dumps(one.code))
+        for name, one in modules_for(module).items()
+    }
     return base64.b64encode(zlib.compress(marshal.dumps((MAGIC_NUMBER, modules), MARSHAL_VERSION), 4)).decode()
 
 

@@ -63,11 +63,20 @@ def parse_reply(output: str) -> Any:
     raise failure
 
 
+def _refuse_unknown_keys(error: ValidationError) -> None:
+    """The key that was meant would have its default, and a check could pass on that."""
+    places = [".".join(map(str, detail["loc"])) for detail in error.errors() if detail["type"] == "extra_forbidden"]
+    if places:
+        message = f"the probe gave a reading that gpufleet does not know: {places[0][:200]}"
+        raise HostError(message, "This is a bug in gpufleet. Report it.") from None
+
+
 def parse_snapshot(found: Any) -> Snapshot:
-    """A part that is not as expected costs that part alone."""
+    """A part that has a value that is not as expected costs that part alone. An unknown key is an error."""
     try:
         return Snapshot.model_validate(found)
     except ValidationError as error:
+        _refuse_unknown_keys(error)
         faults = {str(detail["loc"][0]): detail["msg"] for detail in error.errors() if detail["loc"]}
     try:
         errors = {**found["errors"], **{part: f"it is not as expected: {fault}" for part, fault in faults.items()}}

@@ -13,6 +13,7 @@ from gevent.pool import Pool
 from gpufleet.agent.actions.models import as_stored
 from gpufleet.agent.core.common import mask_credentials
 from gpufleet.agent.probe import model_size
+from gpufleet.agent.protocol import readings
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
@@ -36,7 +37,7 @@ def _in_bundle(folder: Path, model: ModelRef) -> ModelSize:
         return ModelSize(error="the bundle is damaged")
 
 
-def _ask_hub(model: ModelRef, endpoint: str | None, token: str | None) -> dict[str, Any]:
+def _ask_hub(model: ModelRef, endpoint: str | None, token: str | None) -> readings.ModelSize:
     from huggingface_hub import HfApi, get_token, hf_hub_url
 
     # This machine's own token is for this machine's own hub.

@@ -1,11 +1,11 @@
 """One probe a host, all at once."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from gpufleet.agent.core import processes
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.probe import snapshot as agent_snapshot
+from gpufleet.agent.protocol import readings
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
 from gpufleet.snapshot.host import Snapshot
@@ -29,16 +29,27 @@ def _known_secrets(fleet: Fleet, host: FleetHost) -> dict[str, dict[str, str]]:
         return {}
 
 
-def probe_arguments(fleet: Fleet, host: FleetHost) -> dict[str, Any]:
+def probe_arguments(fleet: Fleet, host: FleetHost) -> readings.Request:
     specs = list(host.services.values())
     managed = host.settings.managed
     addresses = [host.settings.address, *(spec.listen_address() for spec in specs)]
-    settings = host.settings.model_dump(include={"prefix", "user", "models_dir", "managed", "python", "cuda_home"})
+    settings = host.settings
     return {
-        "settings": settings | {"local": host.local},
+        "settings": {
+            "prefix": settings.prefix,
+            "user": settings.user,
+            "models_dir": settings.models_dir,
+            "managed": settings.managed,
+            "python": settings.python,
+            "cuda_home": settings.cuda_home,
+            "local": host.local,
+        },
         "addresses": sorted(set(filter(None, addresses))),
         "models": {
-            ref.label: ref.to_json() for spec in specs for ref in spec.model_refs() if managed or not ref.from_hub
+            ref.label: {"model": ref.model, "revision": ref.revision}
+            for spec in specs
+            for ref in spec.model_refs()
+            if managed or not ref.from_hub
         },
         "secrets": _known_secrets(fleet, host),
         "archives": [archive.file for spec in specs if managed for archive in spec.archives(fleet.workspace)],
@@ -70,12 +81,11 @@ def collect_snapshots(
     thorough = set(deep)
 
     def ask(name: str, deadline: float) -> Snapshot:
-        options: dict[str, Any] = {
-            "deep": name in thorough,
-            "validating": name in validated,
-            "timeout": deadline * PARTS_SHARE,
-        }
-        return parse_snapshot(remotes[name].call(agent_snapshot.snapshot, deadline)(**requests[name], **options))
+        take = remotes[name].call(agent_snapshot.snapshot, deadline)
+        seconds = deadline * PARTS_SHARE
+        return parse_snapshot(
+            take(**requests[name], deep=name in thorough, validating=name in validated, timeout=seconds)
+        )
 
     def probe(name: str) -> Snapshot:
         deadline = timeout
@@ -95,7 +105,7 @@ def collect_snapshots(
 
 def snapshot_of(fleet: Fleet, remote: Remote, timeout: float, others: Mapping[str, Remote] | None = None) -> Snapshot:
     """With `others`, it is also found out whether one of them is the same machine."""
-    name = remote.host.name
+    name = remote.name
     snapshots, failures = collect_snapshots(
         fleet, {**(others or {}), name: remote}, [name], timeout, in_maintenance=True
     )

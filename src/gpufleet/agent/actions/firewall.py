@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import history, records, systemd, trust
-from ..core.common import Json, run, say, which
+from ..core.common import run, say, which
 from ..core.disk import delete, write_text
 from ..core.layout import Layout
 from ..core.lease import flocked
 from ..probe.firewall import loaded_digest, table, unit_file
+
+if TYPE_CHECKING:
+    from ..protocol.readings import FirewallRules
 
 UNIT = """\
 # Written by gpufleet.
@@ -43,7 +47,7 @@ def _emptying(layout: Layout) -> str:
     return f"table inet {table(layout)}\ndelete table inet {table(layout)}\n"
 
 
-def _rules(layout: Layout, wanted: Json) -> str:
+def _rules(layout: Layout, wanted: FirewallRules) -> str:
     # A rollback must find its ports closed too.
     released = [one for folder in history.kept(layout) for one in history.health_of(folder).values()]
     ports = sorted({*wanted["ports"], *(port for one in released for port in one["open_ports"])})
@@ -60,7 +64,7 @@ def _rules(layout: Layout, wanted: Json) -> str:
     return f"{_emptying(layout)}table inet {table(layout)} {{\n    chain input {{\n{chain}    }}\n}}\n"
 
 
-def _load(layout: Layout, wanted: Json) -> None:
+def _load(layout: Layout, wanted: FirewallRules) -> None:
     rules = _rules(layout, wanted)
     if not layout.firewall.exists():  # so that remove finds the table, however this step ends
         write_text(layout.firewall, records.FIREWALL.text({**wanted, "loaded": ""}))
@@ -78,7 +82,7 @@ def refresh(layout: Layout) -> None:
         _load(layout, record)
 
 
-def apply(layout: Layout, wanted: Json | None) -> None:
+def apply(layout: Layout, wanted: FirewallRules | None) -> None:
     with flocked(layout):
         if wanted is None:
             remove(layout)
@@ -98,7 +102,8 @@ def admit(layout: Layout, peers: dict[str, str]) -> None:
         record = records.read(layout.firewall, records.FIREWALL)
         if record:
             say(f"letting {', '.join(peers)} through the firewall")
-            _load(layout, {**record, "peers": {**record["peers"], **peers}})
+            record["peers"].update(peers)
+            _load(layout, record)
 
 
 def remove(layout: Layout) -> None:

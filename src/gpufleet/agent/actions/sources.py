@@ -15,7 +15,6 @@ from urllib.parse import unquote, urlsplit
 
 from ..core.disk import text_or_empty
 from ..core.processes import login_environment
-from .dns_cache import Dialler
 
 _SETTING = re.compile(r"(?i)(pip|uv|hf|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc")
 STALL_SECONDS = 120
@@ -73,7 +72,7 @@ class Sources:
         for bundle in (pip.get("cert"), self.env.get("REQUESTS_CA_BUNDLE"), self.env.get("CURL_CA_BUNDLE")):
             if bundle and os.path.isfile(bundle):
                 context.load_verify_locations(bundle)
-        self._opener = urllib.request.build_opener(*Dialler().handlers(context))
+        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
 
     def open(self, url: str) -> Any:
         parts = urlsplit(url)

@@ -11,12 +11,15 @@ import os
 import select
 import time
 from contextlib import contextmanager, suppress
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from . import processes, records
 from .common import PROGRESS_SECONDS, HostError, Json, say
 from .disk import delete, write_text
 from .layout import Layout
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 RENEW_SECONDS = 30
 LEASE_SECONDS = 3 * RENEW_SECONDS
@@ -40,16 +43,16 @@ def _caller_is_gone() -> bool:
     return bool(output.poll(0))
 
 
-def _read(layout: Layout) -> Json | None:
+def _read(layout: Layout) -> readings.LeaseRecord | None:
     """A damaged lease must not lock everyone out. One of a newer format may well be alive, and is an error."""
     return records.read(layout.lease, records.LEASE)
 
 
-def _is_ours(lease: Json | None) -> bool:
+def _is_ours(lease: readings.LeaseRecord | None) -> bool:
     return bool(lease and lease["token"] == caller.get("token"))
 
 
-def _is_alive(lease: Json, busy: bool) -> bool:
+def _is_alive(lease: readings.LeaseRecord, busy: bool) -> bool:
     session = lease["session"]
     if lease["boot"] != processes.boot_id() or (session and processes.start_of(session[0]) != session[1]):
         return False
@@ -65,7 +68,7 @@ def _is_busy(layout: Layout) -> bool:
     return False
 
 
-def observe(layout: Layout, busy: bool | None = None) -> Json:
+def observe(layout: Layout, busy: bool | None = None) -> readings.Lease:
     """`holder` is another command that is alive. `busy` without one is a step that has outlived its command."""
     lease, busy = _read(layout), _is_busy(layout) if busy is None else busy
     alive = lease and not _is_ours(lease) and _is_alive(lease, busy)
@@ -87,9 +90,15 @@ def grant(layout: Layout) -> None:
 
 
 def _write(layout: Layout, since: str) -> None:
-    life = {"boot": processes.boot_id(), "session": _session(), "renewed": time.monotonic()}
+    lease: readings.LeaseRecord = {
+        "token": caller["token"],
+        "who": caller["who"],
+        "since": since,
+        "boot": processes.boot_id(),
+        "session": _session(),
+        "renewed": time.monotonic(),
+    }
     if not _caller_is_gone():  # an orphan has no session, and would seem to live until the lease runs out
-        lease = {"token": caller["token"], "who": caller["who"], "since": since, **life}
         write_text(layout.lease, records.LEASE.text(lease))
 
 

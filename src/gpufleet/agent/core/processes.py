@@ -11,11 +11,13 @@ import struct
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
 from . import users
-from .common import Json
 from .disk import read_text, text_or_empty
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 
 def pids() -> list[int]:
@@ -118,8 +120,8 @@ def login_environment() -> dict[str, str]:
     return dict(re.findall(r"""^(?:export +)?(\w+)=["']?(.*?)["']?$""", text, re.MULTILINE)) if text else {}
 
 
-def identify(pid: int) -> Json:
-    """Without its arguments, which may hold secrets."""
+def identify(pid: int) -> readings.Program:
+    """Name a process and its user. Its arguments are left out, since they may hold secrets."""
     try:
         name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
         return {"pid": pid, "name": name, "user": users.numbered(os.stat(f"/proc/{pid}").st_uid).name}
@@ -127,15 +129,22 @@ def identify(pid: int) -> Json:
         return {"pid": pid}
 
 
-def limits_of(pid: int) -> Json | None:
+def limits_of(pid: int) -> readings.Limits | None:
     """The soft limits. None for one of them stands for unlimited."""
     try:
         text = Path(f"/proc/{pid}/limits").read_text()
     except OSError:
         return None
-    names = {"open files": "files", "processes": "processes", "locked memory": "locked_memory"}
-    soft = {name: text.partition(f"Max {name} ")[2].strip().partition(" ")[0] for name in names}
-    found: Json = {names[name]: int(value) for name, value in soft.items() if value.isdigit()}
+
+    def soft(name: str) -> int | None:
+        value = text.partition(f"Max {name} ")[2].strip().partition(" ")[0]
+        return int(value) if value.isdigit() else None
+
+    found: readings.Limits = {
+        "files": soft("open files"),
+        "processes": soft("processes"),
+        "locked_memory": soft("locked memory"),
+    }
     with suppress(OSError):
         found["files_open"] = len(os.listdir(f"/proc/{pid}/fd"))
     return found
@@ -165,22 +174,18 @@ def _holders(inodes: set[str]) -> dict[str, int]:
     return found
 
 
-def _describe(pid: int | None) -> Json:
+def _listener(row: list[str], pid: int | None) -> readings.Listener:
+    address, _, port = row[1].partition(":")
+    found: readings.Listener = {"address": _address(address), "port": int(port, 16), "uid": int(row[7])}
     if pid is None:
-        return {}
-    cwd = None
+        return found
     with suppress(OSError):
-        cwd = os.readlink(f"/proc/{pid}/cwd")
-    return {
-        "pid": pid,
-        "command": _words(pid, "cmdline") or [],
-        "env": environment_of(pid),
-        "cwd": cwd,
-        "limits": limits_of(pid),
-    }
+        found["cwd"] = os.readlink(f"/proc/{pid}/cwd")
+    command = _words(pid, "cmdline") or []
+    return {**found, "pid": pid, "command": command, "env": environment_of(pid), "limits": limits_of(pid)}
 
 
-def listeners() -> list[Json]:
+def listeners() -> list[Any]:
     rows = [
         line.split()
         for table in ("tcp", "tcp6")
@@ -188,18 +193,10 @@ def listeners() -> list[Json]:
     ]
     rows = [row for row in rows if row[3] == "0A"]
     holders = _holders({row[9] for row in rows})
-    return [
-        {
-            "address": _address(row[1].partition(":")[0]),
-            "port": int(row[1].partition(":")[2], 16),
-            "uid": int(row[7]),
-            **_describe(holders.get(row[9])),
-        }
-        for row in rows
-    ]
+    return [_listener(row, holders.get(row[9])) for row in rows]
 
 
-def bindable(name: str) -> Json:
+def bindable(name: str) -> readings.Bindable:
     """The address of this host that `name` stands for, or why there is none."""
     try:
         candidates = sorted(socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
@@ -208,5 +205,5 @@ def bindable(name: str) -> Json:
     for family, kind, _, _, address in candidates:
         with suppress(OSError), socket.socket(family, kind) as attempt:
             attempt.bind(address)
-            return {"ip": address[0]}
+            return {"ip": str(address[0])}
     return {"error": f"{name} is not an address of the host"}

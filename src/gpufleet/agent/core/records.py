@@ -13,6 +13,7 @@ from .common import Json
 from .disk import Damaged, read_record
 
 if TYPE_CHECKING:
+    from ..protocol.readings import FirewallRecord, LeaseRecord
     from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
 
 T = TypeVar("T", bound=Mapping[str, Any])
@@ -60,10 +61,10 @@ STACK: Kind[Json] = Kind(
     },
 )
 STARTED: Kind[Started] = Kind(1, {"digest": str, "time": _NUMBER})
-FIREWALL: Kind[Json] = Kind(1, {"ports": [int], "peers": {"*": str}, "further": [str], "loaded": _NAME})
+FIREWALL: Kind[FirewallRecord] = Kind(1, {"ports": [int], "peers": {"*": str}, "further": [str], "loaded": _NAME})
 ACCEPTANCE: Kind[Json] = Kind(1, {"state": str})
 FAILURE: Kind[FailureRecord] = Kind(1, {"logs": {"*": str}})
-LEASE: Kind[Json] = Kind(
+LEASE: Kind[LeaseRecord] = Kind(
     1, {**dict.fromkeys(("token", "who", "since", "boot"), str), "session": object, "renewed": _NUMBER}
 )
 

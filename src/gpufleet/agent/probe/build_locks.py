@@ -10,14 +10,17 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Collection, Iterator, Tuple
+from typing import TYPE_CHECKING, Collection, Iterator, NamedTuple, Tuple
 
 from ..core import processes, trust, users
-from ..core.common import HostError, Json, at_once
+from ..core.common import HostError, at_once
 from ..core.disk import read_text
 from ..core.fingerprint import constants
 from ..core.layout import Layout
 from . import kernel
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 Inode = Tuple[int, int]
 
@@ -30,6 +33,16 @@ NINJA_BYTES = 64 << 10
 LOCAL_FILESYSTEMS = {
     *("btrfs", "ext2", "ext3", "ext4", "f2fs", "jfs", "overlay", "ramfs", "rootfs", "tmpfs", "xfs", "zfs"),
 }
+
+
+class FoundLock(NamedTuple):
+    path: str
+    owner: str
+    built_by: str | None
+    in_build_folder: bool
+    file: Inode
+    changed: int
+    folder: Inode
 
 
 def _homes() -> set[Path]:
@@ -73,21 +86,22 @@ def _built_by(folder: Path) -> str | None:
     return None
 
 
-def lock_in(folder: Path) -> Json | None:
+def lock_in(folder: Path) -> FoundLock | None:
     """`folder` is from `trust.entered`. None unless it has a lock that is, or may be, torch's."""
     status, path = _lock_status(folder), Path(os.readlink(folder))
     certain = bool(status) and _is_build_folder(folder, path)
     if status is None or not (certain or os.listdir(folder) == [LOCK]):
         return None
     around = folder.stat()
-    return {
-        "path": str(path / LOCK),
-        "owner": users.numbered(status.st_uid).name,
-        "built_by": _built_by(folder),
-        "in_build_folder": certain,
-        "file": (status.st_dev, status.st_ino, status.st_ctime_ns),
-        "folder": (around.st_dev, around.st_ino),
-    }
+    return FoundLock(
+        path=str(path / LOCK),
+        owner=users.numbered(status.st_uid).name,
+        built_by=_built_by(folder),
+        in_build_folder=certain,
+        file=(status.st_dev, status.st_ino),
+        changed=status.st_ctime_ns,
+        folder=(around.st_dev, around.st_ino),
+    )
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -96,9 +110,9 @@ def _subfolders(folder: Path) -> list[Path]:
         return [Path(entry.path) for entry in listed if entry.is_dir(follow_symlinks=False) or entry.is_symlink()]
 
 
-def _locks_in(cache: Path) -> list[Json]:
+def _locks_in(cache: Path) -> list[FoundLock]:
     """A build folder is CACHE/OP, or CACHE/py311_cu128/OP."""
-    found: list[Json | None] = []
+    found: list[FoundLock | None] = []
     with trust.entered(cache) as root:
         outer = _subfolders(root)
         waiting = list(outer)
@@ -145,35 +159,38 @@ def _users(folders: Collection[str]) -> tuple[dict[Inode | None, list[int]], boo
     return found, hidden
 
 
-def with_evidence(locks: list[Json]) -> Iterator[Json]:
+def with_evidence(locks: list[FoundLock]) -> Iterator[readings.BuildLock]:
     """Without those that went, or were taken anew, while the processes were being read."""
-    using, hidden = _users({Path(lock["path"]).parent.name for lock in locks}) if locks else ({}, False)
+    using, hidden = _users({Path(lock.path).parent.name for lock in locks}) if locks else ({}, False)
     mounts, in_container = _mounts(), kernel.in_container()
     for lock in locks:
-        path = Path(lock["path"])
+        path = Path(lock.path)
         after = _lock_status(path.parent)
-        if after is None or (after.st_dev, after.st_ino, after.st_ctime_ns) != lock["file"]:
+        if after is None or (after.st_dev, after.st_ino, after.st_ctime_ns) != (*lock.file, lock.changed):
             continue
-        holders = using.get(lock["file"][:2], [])
+        holders = using.get(lock.file, [])
         mount = next((str(one) for one in path.parents if str(one) in mounts), "/")
         filesystem = mounts.get(mount, "unknown")
         yield {
-            **{key: lock[key] for key in ("path", "owner", "built_by", "in_build_folder")},
+            "path": lock.path,
+            "owner": lock.owner,
+            "built_by": lock.built_by,
+            "in_build_folder": lock.in_build_folder,
             "filesystem": filesystem,
             "holders": [processes.identify(pid) for pid in holders[:9]],
-            "workers": [processes.identify(pid) for pid in using.get(lock["folder"], [])[:9] if pid not in holders],
+            "workers": [processes.identify(pid) for pid in using.get(lock.folder, [])[:9] if pid not in holders],
             # A container's volume is shared with processes that it cannot see.
             "hidden_processes": hidden or (mount != "/" and filesystem != "tmpfs" and in_container),
         }
 
 
-def examine(lock: Path) -> Json | None:
+def examine(lock: Path) -> readings.BuildLock | None:
     with trust.entered(lock.parent) as folder:
         described = lock_in(folder)
     return next(with_evidence([described] if described else []), None)
 
 
-def find(layout: Layout, timeout: float = 10) -> Json:
+def find(layout: Layout, timeout: float = 10) -> readings.BuildLocks:
     """`unreadable` names the services' user's cache if that may not be searched, and `unsearched` any that is stuck."""
     entry = users.named(layout.user)
     own = Path(entry.home if entry else "/", ".cache", CACHE)
@@ -182,7 +199,7 @@ def find(layout: Layout, timeout: float = 10) -> Json:
         caches.update(work / CACHE for work in layout.var.iterdir())
     closed = set()
 
-    def search(cache: Path) -> list[Json]:
+    def search(cache: Path) -> list[FoundLock]:
         try:
             return _locks_in(cache)
         except OSError as error:
@@ -191,7 +208,7 @@ def find(layout: Layout, timeout: float = 10) -> Json:
             return []
 
     found, unsearched = at_once({str(cache): partial(search, cache) for cache in caches}, timeout, quick=True)
-    locks = {lock["path"]: lock for locks in found.values() for lock in locks}
+    locks = {lock.path: lock for locks in found.values() for lock in locks}
     return {
         "locks": list(with_evidence([locks[path] for path in sorted(locks)])),
         "unreadable": str(own) if own in closed else None,

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import records, systemd
-from ..core.common import Exited, Json, run
+from ..core.common import Exited, run
 from ..core.disk import digest_of
 from ..core.layout import UNITS, Layout
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 
 def table(layout: Layout) -> str:
@@ -27,9 +31,10 @@ def loaded_digest(layout: Layout) -> str | None:
     return None
 
 
-def observe(layout: Layout) -> Json | None:
+def observe(layout: Layout) -> readings.Firewall | None:
     record = records.read(layout.firewall, records.FIREWALL)
     if record is None:
         return None
     returns = not systemd.booted() or systemd.is_enabled(unit_file(layout).name)
-    return {**record, "intact": returns and loaded_digest(layout) == record["loaded"]}
+    intact = returns and loaded_digest(layout) == record["loaded"]
+    return {"ports": record["ports"], "peers": record["peers"], "further": record["further"], "intact": intact}

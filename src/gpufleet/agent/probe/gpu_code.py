@@ -7,10 +7,12 @@ import re
 import struct
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from ..core import trust
-from ..core.common import Json
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 LIBRARY_LIMIT = 512 << 20
 _FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -26,12 +28,14 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _code(found: set[tuple[str, int]]) -> Json | None:
-    code = {kind: sorted(divmod(number, 10) for one, number in found if one == kind) for kind in _KINDS.values()}
-    return code if found else None
+def _code(found: set[tuple[str, int]]) -> readings.Code | None:
+    def of(kind: str) -> list[tuple[int, int]]:
+        return sorted(divmod(number, 10) for one, number in found if one == kind)
+
+    return {"binary": of("binary"), "ptx": of("ptx")} if found else None
 
 
-def in_library(path: Path) -> Json | None:
+def in_library(path: Path) -> readings.Code | None:
     """What `cuobjdump --list-elf --list-ptx` lists. None for a library without GPU code."""
     found = set()
     try:
@@ -51,7 +55,7 @@ def in_library(path: Path) -> Json | None:
     return _code(found)
 
 
-def in_torch(package: Path) -> Json | None:
+def in_torch(package: Path) -> readings.Code | None:
     """What torch.cuda.get_arch_list() returns, which is one string in this library."""
     strings = []
     try:

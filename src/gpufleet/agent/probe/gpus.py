@@ -2,230 +2,250 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from functools import partial
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable, Mapping, cast
 
 from ..core import processes
-from ..core.common import Json, T, at_once
+from ..core.common import T, at_once
 from ..core.layout import SERVICE_VARIABLE
-from . import gpu_processes, kernel
+from . import gpu_processes, kernel, nvml
+from .nvml import Device, NvmlError
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 # nvml.h's enumerations, in their order.
-COMPUTE_MODES = ("default", "exclusive", "prohibited", "exclusive")
-FABRIC_STATES = (None, "not started", "in progress", "completed")
-FABRIC_HEALTH = (None, "healthy", "unhealthy", "limited")
-RECOVERY_ACTIONS = ("none", "reset", "reboot", "drain", "reset", "drain", "reset", "reboot")
-FIRST_WITH_FABRIC = [9, 0]
+COMPUTE_MODES: tuple[readings.ComputeMode, ...] = ("default", "exclusive", "prohibited", "exclusive")
+FABRIC_STATES: tuple[readings.FabricState | None, ...] = (None, "not started", "in progress", "completed")
+FABRIC_HEALTH: tuple[readings.FabricHealth | None, ...] = (None, "healthy", "unhealthy", "limited")
+RECOVERY_ACTIONS: list[readings.Recovery] = ["none", "reset", "reboot", "drain", "reset", "drain", "reset", "reboot"]
+DRIVER_FAULTS: dict[int, readings.DriverFault] = {
+    nvml.ERROR_DRIVER_NOT_LOADED: "no module",
+    nvml.ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
+    nvml.ERROR_NO_PERMISSION: "denied",
+    nvml.ERROR_GPU_IS_LOST: "lost",
+}
+UNSUPPORTED = (
+    nvml.ERROR_NOT_SUPPORTED,
+    nvml.ERROR_FUNCTION_NOT_FOUND,
+    nvml.ERROR_INVALID_ARGUMENT,
+    nvml.ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+FIRST_WITH_FABRIC = (9, 0)
+PROCESS_NAME_BYTES = 1024
 SETTLE_SECONDS = 0.2
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _optional(nvml: Any, query: Callable[[], T], default: T) -> T:
+def _optional(query: Callable[[], T], default: T) -> T:
     try:
         return query()
-    except (nvml.NVMLError, UnicodeError):
+    except (NvmlError, UnicodeError):
         return default
 
 
-def _supported(nvml: Any, query: Callable[[], T]) -> T | None:
+def _supported(query: Callable[[], T]) -> T | None:
     """None where the GPU or the driver lacks the query, which is no fault. Other errors are raised."""
     try:
         return query()
-    except (
-        nvml.NVMLError_NotSupported,
-        nvml.NVMLError_FunctionNotFound,
-        nvml.NVMLError_InvalidArgument,
-        nvml.NVMLError_ArgumentVersionMismatch,
-    ):
-        return None
+    except NvmlError as error:
+        if error.code in UNSUPPORTED:
+            return None
+        raise
 
 
-def _process(nvml: Any, pid: int, mib: int | None) -> Json:
-    name = _optional(nvml, lambda: _text(nvml.nvmlSystemGetProcessName(pid)), "")
+def _process(pid: int, mib: int | None, draws: bool) -> readings.GpuProcess:
+    command = _optional(lambda: nvml.text("nvmlSystemGetProcessName", PROCESS_NAME_BYTES, pid), "")
+    program = processes.identify(pid)
     return {
-        "name": name.partition(" ")[0].rpartition("/")[2],
-        **processes.identify(pid),
+        "pid": pid,
+        "name": program.get("name", command.partition(" ")[0].rpartition("/")[2]),
+        "user": program.get("user", ""),
         "mib": mib,
         "lineage": processes.lineage(pid),
         "service": processes.inherited(SERVICE_VARIABLE, pid),
+        "draws": draws,
     }
 
 
-def _processes(nvml: Any, handle: Any) -> list[Json] | None:
-    computing = gpu_processes.running(handle, "Compute")
+def _processes(device: Device) -> list[readings.GpuProcess] | None:
+    computing = gpu_processes.running(device, "Compute")
     if computing is None:
         return None
-    drawing = gpu_processes.running(handle, "Graphics") or {}
-    return [{**_process(nvml, pid, mib), "draws": pid in drawing} for pid, mib in computing.items()]
+    drawing = gpu_processes.running(device, "Graphics") or {}
+    return [_process(pid, mib, pid in drawing) for pid, mib in computing.items()]
 
 
-def _memory(nvml: Any, handle: Any) -> Json:
-    """Before driver 510 only the first version is there, and what it calls used includes any reserve."""
-    read = partial(nvml.nvmlDeviceGetMemoryInfo, handle)
-    memory = _supported(nvml, partial(read, nvml.nvmlMemory_v2)) or _supported(nvml, read)
+def _memory(device: Device) -> tuple[int, int, int]:
+    """Its total, reserved and used bytes.
+
+    Before driver 510 only the first version is there, and what it calls used includes any reserve.
+    """
+    second = _supported(lambda: nvml.record("nvmlDeviceGetMemoryInfo_v2", device, nvml.MemoryV2, 2))
+    memory = second or _supported(lambda: nvml.record("nvmlDeviceGetMemoryInfo", device, nvml.Memory))
     if memory is None:  # it has no memory but the machine's, as GB10
         host = kernel.memory()
-        return {"total_mib": host["total"] >> 20, "used_mib": (host["total"] - host["available"]) >> 20}
-    reserved = getattr(memory, "reserved", 0)
+        return host["total"], 0, host["total"] - host["available"]
+    reserved = second.reserved if second else 0
     # nvml.h says both that the second version's `used` includes the reserve, and that it does not.
-    used = max(0, memory.total - memory.free - reserved)
-    return {"total_mib": memory.total >> 20, "reserved_mib": reserved >> 20, "used_mib": used >> 20}
+    return memory.total, reserved, max(0, memory.total - memory.free - reserved)
 
 
-def _identity(nvml: Any, index: int) -> Json:
+def _unreadable(index: int, error: NvmlError) -> readings.Gpu:
+    return {"index": index, "error": str(error), "unmeasured": error.code == nvml.ERROR_NO_PERMISSION}
+
+
+def _silent(index: int, reason: str) -> readings.Gpu:
+    return {"index": index, "error": f"NVML gave {reason}", "unmeasured": True}
+
+
+def _identity(index: int, denied: set[int]) -> readings.Gpu:
+    """Add the index to `denied` if the GPU may not even be opened."""
     try:
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-    except nvml.NVMLError as error:
-        denied = error.value == nvml.NVML_ERROR_NO_PERMISSION
-        return {"error": str(error), "unmeasured": denied, "denied": denied}
+        device = nvml.device_at(index)
+    except NvmlError as error:
+        if error.code == nvml.ERROR_NO_PERMISSION:
+            denied.add(index)
+        return _unreadable(index, error)
     try:
-        mig = _optional(nvml, lambda: bool(nvml.nvmlDeviceGetMigMode(handle)[0]), False)
-        return {
-            "uuid": _text(nvml.nvmlDeviceGetUUID(handle)),
-            "name": _text(nvml.nvmlDeviceGetName(handle)),
-            "pci": _optional(nvml, lambda: _text(nvml.nvmlDeviceGetPciInfo(handle).busId), ""),
-            "capability": list(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
-            "mig": mig,
-            # Only root may read the memory of a GPU in MIG mode.
-            **(_optional(nvml, lambda: _memory(nvml, handle), {}) if mig else _memory(nvml, handle)),
-        }
-    except nvml.NVMLError as error:
-        return {"error": str(error), "unmeasured": error.value == nvml.NVML_ERROR_NO_PERMISSION}
+        mig = _optional(lambda: bool(nvml.numbers("nvmlDeviceGetMigMode", 2, device)[0]), False)
+        uuid = nvml.text("nvmlDeviceGetUUID", nvml.DEVICE_UUID_V2_BUFFER_SIZE, device)
+        name = nvml.text("nvmlDeviceGetName", nvml.DEVICE_NAME_V2_BUFFER_SIZE, device)
+        major, minor = nvml.numbers("nvmlDeviceGetCudaComputeCapability", 2, device)
+        # Only root may read the memory of a GPU in MIG mode.
+        total, reserved, used = _optional(lambda: _memory(device), (0, 0, 0)) if mig else _memory(device)
+    except NvmlError as error:
+        return _unreadable(index, error)
+    return {
+        "index": index,
+        "uuid": uuid,
+        "name": name,
+        "pci": _optional(lambda: nvml.record("nvmlDeviceGetPciInfo_v3", device, nvml.PciInfo).busId.decode(), ""),
+        "capability": (major, minor),
+        "mig": mig,
+        "total_mib": total >> 20,
+        "reserved_mib": reserved >> 20,
+        "used_mib": used >> 20,
+    }
 
 
-def _nvlinks(nvml: Any, handle: Any) -> list[bool]:
-    links = range(nvml.NVML_NVLINK_MAX_LINKS)
-    states = [_supported(nvml, partial(nvml.nvmlDeviceGetNvLinkState, handle, link)) for link in links]
+def _nvlinks(device: Device) -> list[bool]:
+    state_of = partial(nvml.number, "nvmlDeviceGetNvLinkState", device)
+    states = [_supported(partial(state_of, link)) for link in range(nvml.NVLINK_MAX_LINKS)]
     return [bool(state) for state in states if state is not None]
 
 
-def _on_nvswitch(nvml: Any, handle: Any) -> bool:
+def _on_nvswitch(device: Device) -> bool:
     """Only a link that is up knows its far end."""
-    far_end = partial(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle)
-    ends = (_optional(nvml, partial(far_end, link), None) for link in range(nvml.NVML_NVLINK_MAX_LINKS))
-    return nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH in ends
+    far_end = partial(nvml.number, "nvmlDeviceGetNvLinkRemoteDeviceType", device)
+    ends = (_optional(partial(far_end, link), None) for link in range(nvml.NVLINK_MAX_LINKS))
+    return nvml.NVLINK_DEVICE_TYPE_SWITCH in ends
 
 
-def _fabric(nvml: Any, handle: Any) -> Json | None:
+def _fabric(device: Device) -> readings.Fabric | None:
     """None for a GPU that needs no registration with Fabric Manager. Each driver knows only some versions."""
-    for query, info in (
-        (nvml.nvmlDeviceGetGpuFabricInfoV, nvml.c_nvmlGpuFabricInfo_v3_t()),
-        (nvml.nvmlDeviceGetGpuFabricInfoV, nvml.c_nvmlGpuFabricInfo_v2_t()),
-        (nvml.nvmlDeviceGetGpuFabricInfo, nvml.c_nvmlGpuFabricInfo_t()),
-    ):
-        if _supported(nvml, partial(query, handle, ctypes.byref(info))) is not None:
-            state = FABRIC_STATES[info.state]
-            # The status means something only once it is completed.
-            error = str(nvml.NVMLError(info.status)) if state == "completed" and info.status else None
-            health = FABRIC_HEALTH[getattr(info, "healthSummary", 0)]
-            return {"state": state, "error": error, "health": health} if state else None
-    return None
+    info = (
+        _supported(lambda: nvml.record("nvmlDeviceGetGpuFabricInfoV", device, nvml.FabricInfoV3, 3))
+        or _supported(lambda: nvml.record("nvmlDeviceGetGpuFabricInfoV", device, nvml.FabricInfoV2, 2))
+        or _supported(lambda: nvml.record("nvmlDeviceGetGpuFabricInfo", device, nvml.FabricInfo))
+    )
+    state = FABRIC_STATES[info.state] if info else None
+    if info is None or state is None:
+        return None
+    # The status means something only once it is completed.
+    error = nvml.describe(info.status) if state == "completed" and info.status else None
+    return {"state": state, "error": error, "health": FABRIC_HEALTH[getattr(info, "healthSummary", 0)]}
 
 
-def _recovery(nvml: Any, handle: Any) -> str | None:
+def _recovery(device: Device) -> readings.Recovery | None:
     """As for DCGM, a field that has no value is no fault. The kernel log then speaks for the GPU."""
-    (field,) = nvml.nvmlDeviceGetFieldValues(handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
-    if field.nvmlReturn in (nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_GPU_IS_LOST):
-        raise nvml.NVMLError(field.nvmlReturn)
-    return None if field.nvmlReturn else str(RECOVERY_ACTIONS[field.value.uiVal])
+    field = nvml.field(device, nvml.FI_DEV_GET_GPU_RECOVERY_ACTION)
+    if field.nvmlReturn in (nvml.ERROR_RESET_REQUIRED, nvml.ERROR_GPU_IS_LOST):
+        raise NvmlError(field.nvmlReturn)
+    return None if field.nvmlReturn else RECOVERY_ACTIONS[int(field.value.uiVal)]
 
 
-def _throttle_bits(nvml: Any, handle: Any) -> int:
+def _remap(device: Device) -> readings.Remap:
+    _, _, pending, failed = nvml.numbers("nvmlDeviceGetRemappedRows", 4, device)
+    return {"pending": bool(pending), "failed": bool(failed)}
+
+
+def _throttle_bits(device: Device) -> int:
     """A change of clocks can show as a hardware slowdown for a moment."""
-    bits: int = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-    if bits & nvml.nvmlClocksThrottleReasonHwSlowdown:
+    reasons = partial(nvml.long_number, "nvmlDeviceGetCurrentClocksThrottleReasons", device)
+    bits = reasons()
+    if bits & nvml.HW_SLOWDOWN:
         time.sleep(SETTLE_SECONDS)
-        bits &= nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) | ~nvml.nvmlClocksThrottleReasonHwSlowdown
+        bits &= reasons() | ~nvml.HW_SLOWDOWN
     return bits
 
 
-def _readings(nvml: Any, handle: Any) -> dict[str, Callable[[], Any]]:
-    uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+def _queries(device: Device, capability: tuple[int, int]) -> readings.GpuQueries:
+    def number(function: str) -> int:
+        return nvml.number(function, device)
+
+    uncorrected = (nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.VOLATILE_ECC)
     return {
-        "processes": lambda: _processes(nvml, handle),
-        "display": lambda: bool(nvml.nvmlDeviceGetDisplayActive(handle)),
-        "compute_mode": lambda: COMPUTE_MODES[nvml.nvmlDeviceGetComputeMode(handle)],
-        "recovery": lambda: _recovery(nvml, handle),
-        "fabric": lambda: _fabric(nvml, handle),
-        "ecc_errors": lambda: nvml.nvmlDeviceGetTotalEccErrors(handle, *uncorrected),
-        "remap": lambda: dict(zip(("pending", "failed"), map(bool, nvml.nvmlDeviceGetRemappedRows(handle)[2:]))),
-        "retirement_pending": lambda: bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(handle)),
-        "persistent": lambda: bool(nvml.nvmlDeviceGetPersistenceMode(handle)),
-        "throttle_bits": lambda: _throttle_bits(nvml, handle),
-        "pcie_lanes": lambda: [nvml.nvmlDeviceGetCurrPcieLinkWidth(handle), nvml.nvmlDeviceGetMaxPcieLinkWidth(handle)],
-        "nvlinks": lambda: _nvlinks(nvml, handle),
-        "on_nvswitch": lambda: _on_nvswitch(nvml, handle),
+        "processes": lambda: _processes(device),
+        "display": lambda: bool(number("nvmlDeviceGetDisplayActive")),
+        "compute_mode": lambda: COMPUTE_MODES[number("nvmlDeviceGetComputeMode")],
+        "recovery": lambda: _recovery(device),
+        "fabric": lambda: _fabric(device) if capability >= FIRST_WITH_FABRIC else None,
+        "ecc_errors": lambda: nvml.long_number("nvmlDeviceGetTotalEccErrors", device, *uncorrected),
+        "remap": lambda: _remap(device),
+        "retirement_pending": lambda: bool(number("nvmlDeviceGetRetiredPagesPendingStatus")),
+        "persistent": lambda: bool(number("nvmlDeviceGetPersistenceMode")),
+        "throttle_bits": lambda: _throttle_bits(device),
+        "pcie_lanes": lambda: (number("nvmlDeviceGetCurrPcieLinkWidth"), number("nvmlDeviceGetMaxPcieLinkWidth")),
+        "nvlinks": lambda: _nvlinks(device),
+        "on_nvswitch": lambda: _on_nvswitch(device),
     }
 
 
-def _gpu(nvml: Any, index: int, deadline: float) -> Json:
-    found, errors = at_once({"": partial(_identity, nvml, index)}, deadline - time.monotonic())
-    gpu = {"index": index, **found.get("", {"error": f"NVML gave {errors.get('')}", "unmeasured": True})}
+def _gpu(index: int, deadline: float, denied: set[int]) -> readings.Gpu:
+    found, errors = at_once({"": partial(_identity, index, denied)}, deadline - time.monotonic())
+    gpu = found.get("") or _silent(index, errors[""])
     if "error" in gpu:
         return gpu
-    verdicts: Json = {}
+    verdicts: readings.Gpu = {"index": index}
 
-    def read(query: Callable[[], Any]) -> Any:
+    def read(query: Callable[[], object]) -> object:
         """Two errors, from whichever reading, are the driver's verdict on the GPU."""
         try:
-            return _supported(nvml, query)
-        except nvml.NVMLError_ResetRequired:
-            verdicts["recovery"] = "reset"
-        except nvml.NVMLError_GpuIsLost as error:
-            verdicts["error"] = str(error)
+            return _supported(query)
+        except NvmlError as error:
+            if error.code == nvml.ERROR_RESET_REQUIRED:
+                verdicts["recovery"] = "reset"
+            elif error.code == nvml.ERROR_GPU_IS_LOST:
+                verdicts["error"] = str(error)
+            else:
+                raise
         return None
 
-    readings = _readings(nvml, nvml.nvmlDeviceGetHandleByIndex(index))
-    if gpu["capability"] < FIRST_WITH_FABRIC:
-        del readings["fabric"]
-    jobs = {name: partial(read, query) for name, query in readings.items()}
+    queries = cast("Mapping[str, Callable[[], object]]", _queries(nvml.device_at(index), gpu["capability"]))
+    jobs = {name: partial(read, query) for name, query in queries.items()}
     values, unread = at_once(jobs, deadline - time.monotonic(), quick=True)
-    return {
-        **gpu,
-        "processes": None,
-        **{name: value for name, value in values.items() if value is not None},
-        **verdicts,
-        "unread": unread,
-    }
+    answers = cast("readings.Gpu", {name: value for name, value in values.items() if value is not None})
+    return {**gpu, "processes": None, **answers, **verdicts, "unread": unread}
 
 
-def _own(gpus: list[Json]) -> list[Json]:
-    """The count includes the GPUs that a container was not given."""
-    given = [gpu for gpu in gpus if not gpu.pop("denied", False)]
-    return given if given and len(given) < len(gpus) and kernel.in_container() else gpus
-
-
-def read(timeout: float) -> Json:
+def read(timeout: float) -> readings.Driver:
     deadline = time.monotonic() + timeout - 1
     try:
-        ctypes.CDLL(gpu_processes.LIBRARY)
+        nvml.library()
     except OSError:
         return {"error": "no NVIDIA driver is installed", "fault": "no library"}
-    # Imported late: compiling it takes longer than all the rest of a probe on a host without a driver.
-    import pynvml
-
     try:
-        pynvml.nvmlInit()
-        version, count = _text(pynvml.nvmlSystemGetDriverVersion()), pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
-        faults = {
-            pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "no module",
-            pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
-            pynvml.NVML_ERROR_NO_PERMISSION: "denied",
-            pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
-        }
-        return {"error": f"the NVIDIA driver does not start: {error}", "fault": faults.get(error.value, "failed")}
-    gpus, errors = at_once(
-        {str(index): partial(_gpu, pynvml, index, deadline) for index in range(count)},
-        deadline + 0.5 - time.monotonic(),
-        quick=True,
-    )
-    silent = [
-        {"index": int(index), "error": f"NVML gave {error}", "unmeasured": True} for index, error in errors.items()
-    ]
-    return {"version": version, "gpus": _own(sorted([*gpus.values(), *silent], key=lambda gpu: gpu["index"]))}
+        nvml.call("nvmlInitWithFlags", 0)
+        version = nvml.text("nvmlSystemGetDriverVersion", nvml.SYSTEM_DRIVER_VERSION_BUFFER_SIZE)
+        count = nvml.number("nvmlDeviceGetCount_v2")
+    except NvmlError as error:
+        return {"error": f"the NVIDIA driver does not start: {error}", "fault": DRIVER_FAULTS.get(error.code, "failed")}
+    denied: set[int] = set()
+    jobs = {str(index): partial(_gpu, index, deadline, denied) for index in range(count)}
+    found, errors = at_once(jobs, deadline + 0.5 - time.monotonic(), quick=True)
+    gpus = [found.get(name) or _silent(int(name), errors[name]) for name in jobs]
+    # The count includes the GPUs that a container was not given.
+    if 0 < len(denied) < count and kernel.in_container():
+        gpus = [gpu for gpu in gpus if gpu["index"] not in denied]
+    return {"version": version, "gpus": gpus}

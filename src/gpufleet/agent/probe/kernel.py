@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import processes, systemd
-from ..core.common import HostError, Json, run
+from ..core.common import HostError, run
 from ..core.disk import text_or_empty
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 SECONDS = 10
 NVIDIA = "0x10de"
@@ -20,7 +24,7 @@ VPD_BYTES = 4096
 MAXWELL, TURING, BLACKWELL = 0x1340, 0x1E00, 0x2900
 
 
-def memory() -> Json:
+def memory() -> readings.Space:
     rows = [line.split() for line in text_or_empty("/proc/meminfo").splitlines()]
     sizes = {row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[2:] == ["kB"]}
     total, available = sizes["MemTotal"], sizes.get("MemAvailable", sizes["MemFree"])
@@ -31,7 +35,7 @@ def memory() -> Json:
     return {"total": total, "available": available}
 
 
-def resources() -> Json:
+def resources() -> readings.Resources:
     shm = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
     return {
         "memory": memory(),
@@ -74,7 +78,7 @@ def _manages_switches(adapter: Path) -> bool:
         return False
 
 
-def _switches(bus: dict[str, str]) -> str | None:
+def _switches(bus: dict[str, str]) -> readings.Switches | None:
     nodes = [*Path("/dev").glob("nvidia-nvswitch[0-9]*"), *Path("/proc/driver/nvidia-nvswitch/devices").glob("*")]
     if nodes or BRIDGE in bus.values():
         return "pci"
@@ -83,7 +87,7 @@ def _switches(bus: dict[str, str]) -> str | None:
     return "infiniband" if newest >= BLACKWELL and any(map(_manages_switches, INFINIBAND.glob("*"))) else None
 
 
-def _fabric_manager() -> Json:
+def _fabric_manager() -> readings.FabricManager:
     running = [pid for pid in processes.pids() if text_or_empty(f"/proc/{pid}/comm").startswith("nv-fabricmanage")]
     try:
         version = re.search(r"\d+\.\d+(\.\d+)?", run(["nv-fabricmanager", "--version"], SECONDS, found=True))
@@ -91,7 +95,7 @@ def _fabric_manager() -> Json:
         version = None
     starts = [ticks / os.sysconf("SC_CLK_TCK") for ticks in map(processes.start_of, running) if ticks]
     started = processes.time_at(min(starts)) if starts else None
-    return {"running": bool(running), "version": version and version[0], "started": started}
+    return {"running": bool(running), "version": version[0] if version else None, "started": started}
 
 
 def in_container() -> bool:
@@ -103,16 +107,16 @@ def in_container() -> bool:
     return any(map(os.path.exists, marks)) or "/libnvidia-ml.so" in text_or_empty("/proc/self/mountinfo")
 
 
-def nvidia() -> Json:
+def nvidia() -> readings.Nvidia:
     """Containers may lack any of this."""
     module = re.search(r"Kernel Module(?: for \S+)? +([\d.]+)", text_or_empty("/proc/driver/nvidia/version"))
     bus = on_bus()
     switches = _switches(bus)
     return {
-        "module_version": module and module[1],
+        "module_version": module[1] if module else None,
         "nouveau": os.path.isdir("/sys/module/nouveau"),
         "persistence_daemon": os.path.exists("/run/nvidia-persistenced/socket"),
-        "cards_on_bus": gpus_on(bus),
+        "gpus_on_bus": gpus_on(bus),
         "old_displays": _old_displays(bus),
         "switches": switches,
         "fabric_manager": _fabric_manager() if switches else None,

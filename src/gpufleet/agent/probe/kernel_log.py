@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ..core import processes
-from ..core.common import HostError, Json, at_once, run
+from ..core.common import HostError, at_once, run
 from . import xids
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 SECONDS = 10
 COMMANDS = {
@@ -50,9 +54,9 @@ def since_driver_load(text: str) -> str:
     return text[text.rfind("\n", 0, max(0, text.rfind("NVRM: loading NVIDIA"))) + 1 :]
 
 
-def xids_in(text: str) -> list[Json]:
+def xids_in(text: str) -> list[readings.Xid]:
     """The last of each kind on each device, unless the log shows a recovery after it."""
-    found: dict[tuple[str, int], Json] = {}
+    found: dict[tuple[str, int], readings.Xid] = {}
     for line in re.findall(r"(?m)^.*(?:NVRM|SXid|nvidia ).*", since_driver_load(text)):
         if pci := xids.recovered_in(line):
             found = {key: xid for key, xid in found.items() if key[0] != pci}

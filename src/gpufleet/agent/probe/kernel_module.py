@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
-from ..core.common import Json, at_once, run
+from ..core.common import at_once, run
 from ..core.disk import text_or_empty
 from . import kernel_log
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 MODULES = Path("/lib/modules")
 SECURE_BOOT = Path("/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c")
@@ -43,16 +46,21 @@ def complaint_in(log: str) -> str:
     return " ".join(lines[:LINES])
 
 
-def examine(timeout: float) -> Json:
+def examine(timeout: float) -> readings.KernelModule:
     """A slow log costs only the complaint."""
     release = os.uname().release
     file = _file(release)
-    found: Json = {"kernel": release, "installed": file is not None, "secure_boot": secure_boot()}
-    readings: dict[str, Callable[[], str]] = {}
+    jobs: dict[str, Callable[[], str]] = {}
     if file:
-        readings["version"] = lambda: run(["modinfo", "--field=version", str(file)], timeout).strip()
-    else:
-        found["other_kernels"] = sorted(folder.name for folder in MODULES.glob("*") if _file(folder.name))
+        jobs["modinfo"] = lambda: run(["modinfo", "--field=version", str(file)], timeout).strip()
     if file or os.path.isdir("/proc/driver/nvidia"):
-        readings["complaint"] = lambda: complaint_in(kernel_log.read())
-    return {**found, **at_once(readings, 0.8 * timeout)[0]}
+        jobs["log"] = lambda: complaint_in(kernel_log.read())
+    said = at_once(jobs, 0.8 * timeout)[0]
+    return {
+        "kernel": release,
+        "installed": file is not None,
+        "version": said.get("modinfo", ""),
+        "other_kernels": [] if file else sorted(folder.name for folder in MODULES.glob("*") if _file(folder.name)),
+        "secure_boot": secure_boot(),
+        "complaint": said.get("log"),
+    }

@@ -6,12 +6,16 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import systemd, trust
-from ..core.common import START_LINE, HostError, Json
+from ..core.common import START_LINE, HostError
 from ..core.disk import read_text
 from ..core.layout import Layout
 from . import kernel_log, services
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 LINES = 3000
 BYTES = 1 << 20
@@ -35,8 +39,8 @@ def _of_process(pid: int) -> str | None:
     return None
 
 
-def of_host(layout: Layout, names: list[str], pids: dict[str, int]) -> Json:
-    """`logs` and, for those that cannot be read, `unread`, each by name."""
+def of_host(layout: Layout, names: list[str], pids: dict[str, int]) -> readings.Logs:
+    """Read the logs of those services of ours, of those other processes, and of the kernel."""
     found = of_services(layout, names) if names else {}
     unread = dict.fromkeys(set(names) - set(found), "it is not deployed")
     for name, pid in pids.items():

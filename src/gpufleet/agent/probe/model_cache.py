@@ -5,9 +5,12 @@ Where a config is not understood, a layer counts as full attention, which keeps 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.common import Json
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 FULL, WINDOW, STATE, BOTH, NOTHING = "full", "window", "state", "both", "nothing"
 MOST_LAYERS = 4096
@@ -173,8 +176,8 @@ class _Layers:
         return self.hidden * number(text, "conv_L_cache", "conv1d_width")
 
 
-def cache_of(text: Json, own_code: bool) -> Json:
-    """The fields of snapshot.models.ModelSize that describe it."""
+def cache_of(text: Json, own_code: bool) -> readings.ModelSize:
+    """Work out the size of a model's cache from the config of its language model."""
     layers = _Layers(text, own_code)
     kinds = [layers.kind(index) for index in range(layers.count)]
     attending = [index for index, kind in enumerate(kinds) if kind in (FULL, WINDOW, BOTH)]

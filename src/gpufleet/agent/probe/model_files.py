@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import model_manifest, trust
 from ..core.common import HostError, Json
@@ -15,6 +16,9 @@ from ..core.model_manifest import MANIFEST as MANIFEST
 from ..core.prefix import unreadable
 from ..core.users import NOBODY
 from . import model_size
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -104,7 +108,7 @@ def _planted(layout: Layout, home: Path) -> bool:
     return home.lstat().st_uid not in {*trust.senders, NOBODY, layout.models.stat().st_uid}
 
 
-def inspect_download(layout: Layout, model: str, revision: str, deep: bool) -> Json:
+def inspect_download(layout: Layout, model: str, revision: str, deep: bool) -> readings.ModelState:
     """A hub model against its manifest. With `replace`, downloading it again fixes the fault."""
     folder = layout.model(model, revision)
     if _planted(layout, folder.parent):
@@ -125,9 +129,9 @@ def inspect_download(layout: Layout, model: str, revision: str, deep: bool) -> J
     return {"fault": fault, "replace": bool(fault), "commit": commit}
 
 
-def inspect_model(layout: Layout, model: str, revision: str, deep: bool) -> Json:
+def inspect_model(layout: Layout, model: str, revision: str, deep: bool) -> readings.ModelState:
     folder = layout.model(model, revision)
-    found: Json = {"fault": None, "replace": False}
+    found: readings.ModelState = {"fault": None, "replace": False}
     try:
         if not model.startswith("/"):
             found = inspect_download(layout, model, revision, deep)
@@ -148,7 +152,7 @@ def inspect_model(layout: Layout, model: str, revision: str, deep: bool) -> Json
         return {**found, "fault": failure.message}
 
 
-def inspect_archive(layout: Layout, name: str, deep: bool) -> Json:
+def inspect_archive(layout: Layout, name: str, deep: bool) -> readings.ModelState:
     path = layout.archives / name
     fault = archive_fault(path, deep) if path.is_file() else "is missing"
     if fault:

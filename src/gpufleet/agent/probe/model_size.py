@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import math
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Collection, Iterable, Mapping
 
 from ..core import trust
 from ..core.common import Json
 from .model_cache import cache_of, number, part, text_part
 from .model_task import task_of
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 Reader = Callable[[str, int], bytes]
 """Returns a file's first bytes, up to a count."""
@@ -42,7 +45,7 @@ def _weight_files(files: Mapping[str, int | None], read: Reader) -> list[str]:
     return [name for name in files if name.endswith(".safetensors") and "/" not in name]
 
 
-def _own_code(config: Json, files: Collection[str]) -> Json:
+def _own_code(config: Json, files: Collection[str]) -> readings.ModelSize:
     """auto_map names a class as module.Class, or as repository--module.Class if it is in another repository."""
     named = {name: place for name, place in part(config, "auto_map").items() if name in _AUTO_CLASSES}
     modules = (f"{str(place).rpartition('.')[0]}.py" for place in named.values())
@@ -61,7 +64,7 @@ def _quantization(config: Json) -> tuple[str | None, int]:
     return method, 4 if method == "mxfp4" else min(filter(None, groups), default=8)
 
 
-def _shape(config: Json, files: Collection[str]) -> Json:
+def _shape(config: Json, files: Collection[str]) -> readings.ModelSize:
     text, code = text_part(config), _own_code(config, files)
     return {
         "family": str(config["model_type"])[:100] if config.get("model_type") else None,
@@ -72,7 +75,9 @@ def _shape(config: Json, files: Collection[str]) -> Json:
     }
 
 
-def _weights(files: Mapping[str, int | None], read: Reader, config: Json, each: Callable[..., Iterable[Any]]) -> Json:
+def _weights(
+    files: Mapping[str, int | None], read: Reader, config: Json, each: Callable[..., Iterable[Any]]
+) -> readings.ModelSize:
     names, (method, bits) = _weight_files(files, read), _quantization(config)
     if not names:
         raise ValueError("it has no weights that transformers would load")
@@ -84,7 +89,7 @@ def _weights(files: Mapping[str, int | None], read: Reader, config: Json, each: 
             return {"stored": stored, "packed": stored, "packed_parameters": stored * 8 // bits if bits else 0}
         width = 2 if "16" in str(config.get("torch_dtype") or config.get("dtype")) else 4
         return {"stored": stored, "parameters": stored // width}
-    found = {"stored": 0, "parameters": 0, "packed": 0, "packed_parameters": 0, "has_fp8": False}
+    found: readings.ModelSize = {"stored": 0, "parameters": 0, "packed": 0, "packed_parameters": 0, "has_fp8": False}
     for key, tensor in (entry for header in each(lambda name: _header(read, name), names) for entry in header):
         size, shape = tensor["data_offsets"][1] - tensor["data_offsets"][0], tensor["shape"]
         if not all(isinstance(count, int) and 0 <= count < 2**48 for count in (size, *shape)) or len(shape) > 8:
@@ -100,13 +105,15 @@ def _weights(files: Mapping[str, int | None], read: Reader, config: Json, each: 
     return found
 
 
-def measure(files: Mapping[str, int | None], read: Reader, each: Callable[..., Iterable[Any]] = map) -> Json:
+def measure(
+    files: Mapping[str, int | None], read: Reader, each: Callable[..., Iterable[Any]] = map
+) -> readings.ModelSize:
     """What could be learnt, with `error` for what could not. `each` is `map`, or one that works at once."""
-    found: Json = {}
+    found: readings.ModelSize = {}
     try:
         config = json.loads(read("config.json", HEADER_LIMIT)) if "config.json" in files else {}
         found.update(_shape(config, files))
-        found.update(task=task_of(config, files))
+        found["task"] = task_of(config, files)
         found.update(_weights(files, read, config, each))
     except (OSError, ValueError) as error:
         found["error"] = str(error)
@@ -115,6 +122,6 @@ def measure(files: Mapping[str, int | None], read: Reader, each: Callable[..., I
     return found
 
 
-def of_files(paths: Mapping[str, Path]) -> Json:
+def of_files(paths: Mapping[str, Path]) -> readings.ModelSize:
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     return measure(sizes, lambda name, count: trust.read(paths[name], count))

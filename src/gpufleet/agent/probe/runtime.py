@@ -7,7 +7,7 @@ import re
 import resource
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from ..core import systemd, trust, users
 from ..core.common import HostError, Json, run_script, which
@@ -17,6 +17,10 @@ from ..core.layout import stack_environment
 from ..core.processes import login_environment
 from ..core.users import User
 from . import gpu_code, toolkits
+
+if TYPE_CHECKING:
+    from ..protocol import readings
+    from ..protocol.stacks import Proof
 
 PROVE_SECONDS = 300
 _QUIET_IMPORTS = {"LOGDIR": "", "HF_HUB_OFFLINE": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
@@ -40,12 +44,12 @@ def _package(folders: list[Path], name: str) -> Path | None:
     return next((folder / name for folder in folders if os.path.isdir(folder / name)), None)
 
 
-def _torch(package: Path) -> Json:
+def _torch(package: Path) -> readings.Torch:
     found = constants(package / "version.py")
     return {"version": found.get("__version__", "0"), "cuda": found.get("cuda"), "code": gpu_code.in_torch(package)}
 
 
-def _deepspeed(package: Path) -> Json:
+def _deepspeed(package: Path) -> readings.DeepSpeed:
     ops = {path.name.partition(".")[0]: gpu_code.in_library(path) for path in package.rglob("*.so")}
     builder = trust.text(package / "ops/op_builder/builder.py")
     table = re.search(r"^cuda_minor_mismatch_ok = \{(.*?)\}", builder, re.MULTILINE | re.DOTALL)
@@ -56,7 +60,7 @@ def _deepspeed(package: Path) -> Json:
     }
 
 
-def examine(folders: list[Path], env: Mapping[str, str], python_include: Path, python_lib: Path) -> Json:
+def examine(folders: list[Path], env: Mapping[str, str], python_include: Path, python_lib: Path) -> readings.Tooling:
     torch, deepspeed = _package(folders, "torch"), _package(folders, "deepspeed")
     return {
         "torch": _torch(torch) if torch else None,
@@ -85,18 +89,19 @@ def _take_unit_limits() -> None:
             resource.setrlimit(kind, (resource.getrlimit(kind)[1],) * 2)
 
 
-def prove(folder: Path, build: Json, imports: list[str], home: Path, doing: str = "") -> Json:
+def prove(folder: Path, build: Mapping[str, Any], imports: list[str], home: Path, doing: str = "") -> Any:
     """Import a new stack's packages and load its ops. The result has the error of each that failed."""
     env = {**stack_environment(folder, build["accelerator"], home), **_QUIET_IMPORTS, "TMPDIR": str(home)}
     env.update(_inherited(None))
     arguments = {"imports": imports, "ops": build["ops"]}
-    return run_script(folder / "bin/python", "prove", arguments, PROVE_SECONDS, env=env, cwd=home, doing=doing)
+    result = run_script(folder / "bin/python", "prove", arguments, PROVE_SECONDS, env=env, cwd=home, doing=doing)
+    return {"imports": result["imports"], "ops": result["ops"]}
 
 
-def prove_as_service(runtime: Json, imports: list[str], ops: list[str]) -> Json:
+def prove_as_service(runtime: Json, imports: list[str], ops: list[str]) -> Proof:
     """The same, for an environment that is there already."""
     result = run_as_service(runtime, "prove", {"imports": imports, "ops": ops}, PROVE_SECONDS, _QUIET_IMPORTS)
-    return {key: result[key] for key in ("imports", "ops")}
+    return {"imports": result["imports"], "ops": result["ops"]}
 
 
 @contextmanager

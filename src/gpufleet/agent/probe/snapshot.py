@@ -6,15 +6,16 @@ import os
 import pwd
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Mapping, cast
 
 from ..core import fingerprint, history, lease, processes, records, systemd, users
-from ..core.common import Json, at_once, run_script, which
+from ..core.common import at_once, which
 from ..core.disk import Damaged, digest_of
 from ..core.layout import RELEASE, Layout
 from ..core.prefix import distrust, is_installed
 from . import (
     build_locks,
+    environment,
     firewall,
     gpus,
     interfaces,
@@ -22,12 +23,16 @@ from . import (
     kernel_log,
     kernel_module,
     model_files,
-    runtime,
     services,
     state,
     toolkits,
 )
 from .stacks import current_stack
+
+if TYPE_CHECKING:
+    from ..protocol import readings
+    from ..protocol.releases import Secrets
+    from ..protocol.stacks import ModelName
 
 # What -march=native depends on. The other flags come and go with kernel and microcode updates.
 _INSTRUCTION_SET = "avx amx sse ssse fma bmi f16c aes vaes sha gfni adx movbe popcnt pclmul vpclmul"
@@ -57,11 +62,15 @@ def _glibc() -> str | None:
         return None
 
 
-def _disk(path: Path) -> Json:
+def _disk(path: Path) -> readings.Disk:
     existing = next(folder for folder in [path, *path.parents] if os.path.exists(folder))
     space = os.statvfs(existing)
-    found = {"path": str(path), "free": space.f_bavail * space.f_frsize, "device": existing.stat().st_dev}
-    return {**found, "read_only": bool(space.f_flag & os.ST_RDONLY)}
+    return {
+        "path": str(path),
+        "free": space.f_bavail * space.f_frsize,
+        "device": existing.stat().st_dev,
+        "read_only": bool(space.f_flag & os.ST_RDONLY),
+    }
 
 
 def _cached(store: Path) -> list[str]:
@@ -70,31 +79,14 @@ def _cached(store: Path) -> list[str]:
     return [folder.name for folder in folders if any(name[0] != "." for name in os.listdir(folder))]
 
 
-def _environment(python: str, cuda_home: str | None, user: str, deep: bool) -> Json:
-    if which(python) is None:
-        return {"missing": True}
-    env = runtime.activated(python, cuda_home)
-    found = run_script(python, "metadata", {}, 60, env=env, found=True)
-    folders = [Path(entry) for entry in found.pop("path")]
-    found["extensions"] = fingerprint.extensions(folders)
-    found.update(runtime.examine(folders, env, Path(found.pop("include")), Path(found.pop("lib"))))
-    if deep:
-        names = {package["name"].lower() for package in found["packages"]}
-        imports = sorted(names & {"torch", "transformers", "deepspeed"})
-        ops = found["extensions"]["ops"] if found["extensions"] else []
-        where = {"python": python, "stack": None, "cuda_home": cuda_home, "user": users.named(user) and user}
-        found["proof"] = runtime.prove_as_service(where, imports, ops)
-    return found
-
-
-def _acceptance(layout: Layout) -> Json | None:
+def _acceptance(layout: Layout) -> readings.Acceptance | None:
     try:
-        return records.read_strictly(layout.acceptance, records.ACCEPTANCE)
+        return cast("readings.Acceptance | None", records.read_strictly(layout.acceptance, records.ACCEPTANCE))
     except Damaged:  # it may have been a refusal
         return {"state": "pending"}
 
 
-def _in_prefix(layout: Layout, secrets: Json, deep: bool, validating: bool) -> dict[str, Callable[[], Any]]:
+def _in_prefix(layout: Layout, secrets: Secrets, deep: bool, validating: bool) -> readings.Parts:
     return {
         "installed": lambda: is_installed(layout),
         "release": lambda: records.read(layout.current / RELEASE, records.RELEASE),
@@ -102,7 +94,7 @@ def _in_prefix(layout: Layout, secrets: Json, deep: bool, validating: bool) -> d
         "lease": lambda: lease.observe(layout),
         "acceptance": lambda: _acceptance(layout),
         "firewall": lambda: firewall.observe(layout),
-        "stack": lambda: current_stack(layout, deep, validating),
+        "stack": lambda: cast(Any, current_stack(layout, deep, validating)),
         "wheels": lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],
         "built_stacks": lambda: [path.parent.name for path in layout.stacks.glob(f"*/{fingerprint.RECORD}")],
         "cached": lambda: _cached(layout.files),
@@ -110,17 +102,21 @@ def _in_prefix(layout: Layout, secrets: Json, deep: bool, validating: bool) -> d
     }
 
 
+def _read(parts: readings.Parts, timeout: float) -> tuple[dict[str, Any], dict[str, str]]:
+    return at_once(cast("Mapping[str, Callable[[], Any]]", parts), timeout, quick=True)
+
+
 def snapshot(
-    settings: Json,
+    settings: readings.Settings,
     addresses: list[str],
-    models: Json,
+    models: dict[str, ModelName],
     archives: list[str],
-    secrets: Json,
+    secrets: Secrets,
     deep: bool,
     timeout: float,
     validating: bool = False,
-) -> Json:
-    """A hung driver or a dead mount costs that part alone."""
+) -> readings.Snapshot:
+    """Read the host. A hung driver or a dead mount costs that part alone."""
     root = os.geteuid() == 0
     login, home = _login()
     prefix = settings["prefix"] or ("/opt/gpufleet" if root else "~/.local/share/gpufleet")
@@ -132,7 +128,7 @@ def snapshot(
     connection = (processes.inherited("SSH_CONNECTION") or "").split()
     ssh_address = connection[2] if len(connection) == 4 and not settings["local"] else None
 
-    parts: dict[str, Callable[[], Any]] = {
+    parts: readings.Parts = {
         "driver": lambda: gpus.read(timeout),
         "nvidia": kernel.nvidia,
         "xids": lambda: kernel_log.xids_in(kernel_log.read()),
@@ -154,19 +150,18 @@ def snapshot(
         # A dead mount is no verdict: each part then reports that it is stuck.
         if not at_once({"": lambda: distrust(layout)}, timeout / 4)[0].get(""):
             parts.update(_in_prefix(layout, secrets, deep, validating))
-    elif settings["python"]:
-        parts["environment"] = lambda: _environment(settings["python"], settings.get("cuda_home"), user, deep)
+    elif python := settings["python"]:
+        parts["environment"] = lambda: environment.examine(python, settings.get("cuda_home"), user, deep)
     if validating:
         parts["build_locks"] = lambda: build_locks.find(layout, timeout / 2)
-    found, errors = at_once(parts, timeout, quick=True)
+    found, errors = _read(parts, timeout)
     if "driver" in found and not found["driver"].get("gpus"):  # afterwards, since NVML tries to load the module
-        found.update(at_once({"kernel_module": lambda: kernel_module.examine(timeout / 3)}, timeout / 3)[0])
+        found.update(_read({"kernel_module": lambda: kernel_module.examine(timeout / 3)}, timeout / 3)[0])
     entry = users.named(user)
-    return {
-        **found,
+    facts: readings.Snapshot = {
         "errors": errors,
         "deep": deep,
-        "paths": layout.to_json(),
+        "paths": {"prefix": str(layout.prefix), "user": layout.user, "models_dir": str(layout.models)},
         "root": root,
         "login": login,
         "login_uid": int(os.environ.get("SUDO_UID", 0)) if root else os.geteuid(),
@@ -179,3 +174,4 @@ def snapshot(
         "nftables": which("nft") is not None,
         "boot": processes.boot_id(),
     }
+    return cast("readings.Snapshot", {**found, **facts})

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator, cast
 
 from ..core import history, processes, records, systemd
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..core.disk import Damaged, digest_of
 from ..core.fingerprint import RECORD
 from ..core.layout import HEALTH, RELEASE, Layout
 from ..core.prefix import distrust, is_installed
 from ..core.records import Kind
+
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 
 def _records(layout: Layout) -> Iterator[tuple[str, Path, Kind[Any]]]:
@@ -32,7 +35,7 @@ def _records(layout: Layout) -> Iterator[tuple[str, Path, Kind[Any]]]:
         yield "start", layout.started(service), records.STARTED
 
 
-def faults(layout: Layout) -> Iterator[Json]:
+def faults(layout: Layout) -> Iterator[readings.RecordFault]:
     for part, path, kind in _records(layout):
         try:
             # Of the others, a host may well have none.
@@ -48,13 +51,14 @@ def _machine() -> str:
     return digest_of([processes.boot_id(), os.uname().nodename, *spaces])
 
 
-def examine(layout: Layout) -> Json:
+def examine(layout: Layout) -> readings.HostState:
     """`refusal` is why the prefix may not be used at all. `units` has the services of other prefixes."""
-    found: Json = {"machine": _machine(), "units": systemd.of_other_prefixes(layout)}
+    found: readings.HostState = {"machine": _machine(), "units": systemd.of_other_prefixes(layout)}
     refusal = distrust(layout)
     try:
         if not refusal and is_installed(layout):
-            found.update(faults=list(faults(layout)), owner=records.read(layout.owner, records.OWNER))
+            found["faults"] = list(faults(layout))
+            found["owner"] = cast("readings.Owner | None", records.read(layout.owner, records.OWNER))
     except HostError as newer:
         refusal = newer
-    return {**found, "refusal": refusal and [refusal.message, refusal.fix]}
+    return {**found, "refusal": (refusal.message, refusal.fix)} if refusal else found

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Mapping
+from typing import TYPE_CHECKING, Mapping
 
 from ..core import trust
-from ..core.common import HostError, Json, run, which
+from ..core.common import HostError, run, which
+
+if TYPE_CHECKING:
+    from ..protocol import readings
+    from ..protocol.stacks import HostToolkit
 
 NO_NVCC = "this stack has no nvcc"
 
@@ -21,15 +25,16 @@ _BUILD_PARTS = ("bin/nvcc", "bin/ptxas", "bin/cudafe++", "nvvm/bin/cicc", "inclu
 _TARGET = "targets/x86_64-linux"
 
 
-def _nvcc(home: Path) -> Json:
+def _nvcc(home: Path) -> tuple[str | None, str | None]:
+    """Its version, or else why it has none."""
     try:
         output = run([home / "bin/nvcc", "--version"], CALL_SECONDS, found=True)
     except HostError as failure:
-        return {"version": None, "error": " ".join(failure.message.split())}
+        return None, " ".join(failure.message.split())
     release = re.search(r"release (\d+\.\d+)", output)
     if release is None or NO_NVCC in output:
-        return {"version": None, "error": NO_NVCC if release else f"{home}/bin/nvcc names no release"}
-    return {"version": release[1]}
+        return None, NO_NVCC if release else f"{home}/bin/nvcc names no release"
+    return release[1], None
 
 
 def home_for(env: Mapping[str, str]) -> Path:
@@ -38,7 +43,7 @@ def home_for(env: Mapping[str, str]) -> Path:
     return Path(env.get("CUDA_HOME") or env.get("CUDA_PATH") or (Path(nvcc).parents[1] if nvcc else "/usr/local/cuda"))
 
 
-def on_host(named: str | None) -> list[Json]:
+def on_host(named: str | None) -> list[HostToolkit]:
     """The host's own toolkits that can compile, or only the one that the inventory names.
 
     Root loads what a toolkit builds, and so do like hosts. So one that another user can write does not count.
@@ -46,12 +51,12 @@ def on_host(named: str | None) -> list[Json]:
     usual = [home_for(os.environ), *Path("/usr/local").glob("cuda*"), *Path("/opt").glob("cuda*"), Path("/usr")]
     homes = sorted({home.resolve() for home in ([Path(named)] if named else usual)})
     found = [
-        {"home": str(home), "version": _nvcc(home)["version"]}
+        (home, _nvcc(home)[0])
         for home in homes
         if all(os.path.exists(home / name) for name in ("bin/nvcc", "include/cuda_runtime.h"))
         and not (os.geteuid() == 0 and any(trust.other_writer(home / name) for name in _BUILD_PARTS))
     ]
-    return [toolkit for toolkit in found if toolkit["version"]]
+    return [{"home": str(home), "version": version} for home, version in found if version]
 
 
 def _find(home: Path, folders: tuple[str, ...], name: str) -> Path | None:
@@ -65,17 +70,17 @@ def _newest_glibcxx(library: Path) -> int | None:
         return None
 
 
-def _compiler(name: str, env: Mapping[str, str]) -> Json | None:
+def _compiler(name: str, env: Mapping[str, str]) -> readings.Compiler | None:
     try:
         macros = run([*name.split(), "-x", "c++", "-dM", "-E", os.devnull], CALL_SECONDS, env=env, found=True)
         library = run([*name.split(), "-print-file-name=libstdc++.so"], CALL_SECONDS, env=env, found=True).strip()
     except HostError:
         return None
     gcc = None if "__clang__" in macros else re.search(r"#define __GNUC__ (\d+)", macros)
-    return {"name": name, "gcc": gcc and int(gcc[1]), "glibcxx": _newest_glibcxx(Path(library))}
+    return {"name": name, "gcc": int(gcc[1]) if gcc else None, "glibcxx": _newest_glibcxx(Path(library))}
 
 
-def examine(env: Mapping[str, str], python_include: Path, python_lib: Path) -> Json:
+def examine(env: Mapping[str, str], python_include: Path, python_lib: Path) -> readings.Toolkit:
     """The tools as a build in that environment finds them."""
     home = home_for(env)
     includes, libraries = ("include", f"{_TARGET}/include"), ("lib64", "lib", f"{_TARGET}/lib", "lib/x86_64-linux-gnu")
@@ -83,14 +88,16 @@ def examine(env: Mapping[str, str], python_include: Path, python_lib: Path) -> J
     newest_gcc = re.search(r"#if __GNUC__ > (\d+)", trust.text(config) if config else "")
     # torch gives nvcc $CC. Without that nvcc takes gcc, unless it is Debian's, which looks for one that it accepts.
     for_nvcc = env.get("CC") or (None if home == Path("/usr") else "gcc")
+    version, error = _nvcc(home)
     return {
         "home": str(home),
-        **_nvcc(home),
+        "version": version,
+        "error": error,
         "missing": [
             *(name for name in HEADERS if not _find(home, includes, name)),
             *(name for name in LIBRARIES if not _find(home, libraries, name)),
         ],
-        "newest_gcc": newest_gcc and int(newest_gcc[1]),
+        "newest_gcc": int(newest_gcc[1]) if newest_gcc else None,
         "compiler": _compiler(env.get("CXX") or "c++", env),
         "nvcc_compiler": _compiler(for_nvcc, env) if for_nvcc else None,
         "ninja": which("ninja", path=env.get("PATH")) is not None,

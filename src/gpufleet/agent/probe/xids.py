@@ -7,9 +7,10 @@ usually blame the application, and so is 94, whose error was contained.
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..core.common import Json
+if TYPE_CHECKING:
+    from ..protocol import readings
 
 
 class Kind(NamedTuple):
@@ -69,7 +70,7 @@ def patterns(signature: str) -> list[str]:
     return found
 
 
-def in_line(line: str) -> Json | None:
+def in_line(line: str) -> readings.Xid | None:
     """Xids that the table lacks are reported too, since an inventory may name them."""
     if re.search(FATAL_SXID, line) and (switch := _SXID.search(line)):
         return {"pci": switch[1].lower(), "number": int(switch[2]), "of_switch": True}
@@ -83,8 +84,8 @@ def in_line(line: str) -> Json | None:
     kind = next((kind for kind in kinds if re.match(kind.only_if, rest)), None)
     if kinds and not kind:
         return None
-    known = {"meaning": kind.meaning, "needs_reboot": kind.needs_reboot} if kind else {}
-    return {"pci": pci.lower(), "number": number, **known}
+    found: readings.Xid = {"pci": pci.lower(), "number": number}
+    return {**found, "meaning": kind.meaning, "needs_reboot": kind.needs_reboot} if kind else found
 
 
 def recovered_in(line: str) -> str | None:

@@ -6,12 +6,15 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
-from ...core.common import HostError, Json, say
+from ...core.common import HostError, say
 from ...core.disk import text_or_empty
 from . import apt_sources
 from .packages import NO_HEADERS, SUBNET_MANAGER, Packages, is_part
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverInstall
 
 OPTIONS = ("-y", "-o", "DPkg::Lock::Timeout=600", "-o", "Dpkg::Options::=--force-confold")
 DKMS = Path("/var/lib/dkms")
@@ -24,7 +27,7 @@ class Apt(Packages):
     initramfs = ("update-initramfs", "-u")
     nvlsm_fix = "Check `driver_repository`, and that the distribution's own sources are there."
 
-    def __init__(self, wanted: Json, scratch: Path) -> None:
+    def __init__(self, wanted: DriverInstall, scratch: Path) -> None:
         super().__init__(wanted, scratch)
         self.env.update(DEBIAN_FRONTEND="noninteractive", NEEDRESTART_SUSPEND="1")
         self.view: list[str] = []

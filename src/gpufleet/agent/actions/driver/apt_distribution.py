@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...core.common import HostError, Json, say
+from ...core.common import HostError, say
 from .apt import PARTS, Apt
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverInstall
 
 LEAN = "--no-install-recommends"  # they would bring an X server
 # NVIDIA's repository has packages of the same names.
@@ -20,7 +24,7 @@ def _branch_of(version: str) -> int:
 class Distribution(Apt):
     nvlsm_fix = 'Add NVIDIA\'s repository, which alone has nvlsm, or set "driver_source": "nvidia".'
 
-    def __init__(self, wanted: Json, scratch: Path) -> None:
+    def __init__(self, wanted: DriverInstall, scratch: Path) -> None:
         super().__init__(wanted, scratch)
         self.names: list[str] = []
         self.prefer(WITHOUT_NVIDIAS)

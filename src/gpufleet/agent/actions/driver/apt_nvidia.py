@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
-from ...core.common import Json
 from ...core.disk import write_text
 from . import apt_sources
 from .apt import CONFLICT, PARTS, Apt
 from .packages import suitable
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverInstall
 
 
 def _fabric_manager(branch: int) -> list[str]:
@@ -18,7 +20,7 @@ def _fabric_manager(branch: int) -> list[str]:
 
 
 class NvidiaApt(Apt):
-    def __init__(self, wanted: Json, scratch: Path) -> None:
+    def __init__(self, wanted: DriverInstall, scratch: Path) -> None:
         super().__init__(wanted, scratch)
         self.origin = f"NVIDIA's repository for {wanted['distribution']}"
         self.driver = "nvidia-open" if wanted["modules"] == "open" else "cuda-drivers"

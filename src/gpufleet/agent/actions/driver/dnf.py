@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
-from ...core.common import HostError, Json
+from ...core.common import HostError
 from ...core.disk import text_or_empty, write_text
 from .packages import NO_HEADERS, SUBNET_MANAGER, Packages, is_part, suitable
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverInstall
 
 SOURCE = Path("/etc/yum.repos.d/gpufleet-nvidia.repo")
 # The other folders in which dnf looks by default.
@@ -26,7 +29,7 @@ def _fabric_manager(branch: int) -> list[str]:
 class Dnf(Packages):
     initramfs = ("dracut", "--force")
 
-    def __init__(self, wanted: Json, scratch: Path) -> None:
+    def __init__(self, wanted: DriverInstall, scratch: Path) -> None:
         super().__init__(wanted, scratch)
         self.origin = f"NVIDIA's repository for {wanted['distribution']}"
         self.has_streams = wanted["distribution"] in ("rhel8", "rhel9")

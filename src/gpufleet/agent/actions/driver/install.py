@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator, Literal
 
 from ...core import processes, systemd
-from ...core.common import HostError, Json, run, run_to_the_end, say
-from ...core.disk import read_record, write_record, write_text
+from ...core.common import HostError, run, run_to_the_end, say
+from ...core.disk import write_record, write_text
 from ...core.layout import UNITS, Layout
 from ...core.lease import flocked
 from . import apt_sources
@@ -18,7 +18,10 @@ from .apt_distribution import Debian, Ubuntu
 from .apt_nvidia import NvidiaApt
 from .dnf import Dnf
 from .packages import Packages
-from .system import RECORD
+from .system import RECORD, last_install
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverRecord, DriverRequest
 
 NOUVEAU = Path("/etc/modprobe.d/gpufleet-nouveau.conf")
 NVLSM = Path("/opt/nvidia/nvlsm/sbin/nvlsm")
@@ -43,7 +46,7 @@ FABRIC_MANAGER = "nvidia-fabricmanager.service"
 
 
 @contextmanager
-def _packages(layout: Layout, wanted: Json) -> Iterator[Packages]:
+def _packages(layout: Layout, wanted: DriverRequest) -> Iterator[Packages]:
     kind: type[Packages] = Dnf if wanted["distribution"].startswith("rhel") else NvidiaApt
     if wanted["source"] == "distribution":
         kind = Ubuntu if wanted["distribution"].startswith("ubuntu") else Debian
@@ -51,7 +54,8 @@ def _packages(layout: Layout, wanted: Json) -> Iterator[Packages]:
         run_to_the_end()  # a package manager must not be stopped half way
         Path(scratch).chmod(0o755)  # apt reads keys as a user of its own
         apt_sources.fix()
-        yield kind({**wanted, "held": (read_record(RECORD) or {}).get("held", [])}, Path(scratch))
+        last = last_install()
+        yield kind({**wanted, "held": last.get("held", []) if last else []}, Path(scratch))
 
 
 @contextmanager
@@ -65,8 +69,9 @@ def _released(packages: Packages) -> Iterator[list[str]]:
         raise
 
 
-def _record(state: str, packages: Packages, held: list[str]) -> None:
-    write_record(RECORD, {"state": state, "boot": processes.boot_id(), "branch": packages.branch, "held": held})
+def _record(state: Literal["installing", "installed"], packages: Packages, held: list[str]) -> None:
+    record: DriverRecord = {"state": state, "boot": processes.boot_id(), "branch": packages.branch, "held": held}
+    write_record(RECORD, dict(record))
 
 
 def _built_version(packages: Packages) -> str:
@@ -90,13 +95,13 @@ def _built_version(packages: Packages) -> str:
     return version
 
 
-def _enable_fabric_manager(wanted: Json) -> None:
+def _enable_fabric_manager(wanted: DriverRequest) -> None:
     if wanted["switches"] == "infiniband":
         write_text(IB_UMAD, "# Written by gpufleet. Fabric Manager does not start without it.\nib_umad\n")
     systemd.systemctl("enable", FABRIC_MANAGER)
 
 
-def driver(layout: Layout, wanted: Json) -> None:
+def driver(layout: Layout, wanted: DriverRequest) -> None:
     with _packages(layout, wanted) as packages:
         packages.check_driver()
         packages.add_repository()
@@ -118,7 +123,7 @@ def driver(layout: Layout, wanted: Json) -> None:
         say(f"driver {version} is installed")
 
 
-def fabric_manager(layout: Layout, wanted: Json, version: str, present: bool) -> None:
+def fabric_manager(layout: Layout, wanted: DriverRequest, version: str, present: bool) -> None:
     """Beside a driver that stays as it is."""
     with _packages(layout, wanted) as packages:
         over_infiniband = wanted["switches"] == "infiniband"

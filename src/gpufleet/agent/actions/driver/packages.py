@@ -6,10 +6,13 @@ import http.client
 import os
 import re
 from pathlib import Path
-from typing import Collection, Sequence
+from typing import TYPE_CHECKING, Collection, Sequence
 
-from ...core.common import HostError, Json, mask_credentials, run
+from ...core.common import HostError, mask_credentials, run
 from ..sources import Sources
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverInstall
 
 INSTALL_SECONDS = 3600
 # Fabric Manager starts these where the NVSwitches are managed over InfiniBand. Their versions are their own.
@@ -24,7 +27,7 @@ def is_part(name: str, version: str) -> bool:
     return bool(re.search(r"(?i)nvidia|cuda|^libnv|libxnvctrl", name) and re.match(r"(\d+:)?[3-9]\d\d\.\d", version))
 
 
-def suitable(offered: Collection[int], wanted: Json) -> list[int]:
+def suitable(offered: Collection[int], wanted: DriverInstall) -> list[int]:
     """The best first: the usual branch, else the next after it, else the last before it."""
     usual = wanted["branch"]
     allowed = [branch for branch in offered if wanted["least"] <= branch <= wanted["most"]]
@@ -39,10 +42,10 @@ class Packages:
     """Where the packages come from, as messages name it."""
     no_branch_fix = "Set another driver_branch, or another driver_source."
 
-    def __init__(self, wanted: Json, scratch: Path) -> None:
+    def __init__(self, wanted: DriverInstall, scratch: Path) -> None:
         self.wanted, self.scratch = wanted, scratch
-        self.branch: int = wanted["branch"]
-        self.kernel: str = wanted["kernel"]
+        self.branch = wanted["branch"]
+        self.kernel = wanted["kernel"]
         """The one that must have the module."""
         self.sources = Sources("", "", wanted["env"])
         self.env = {**os.environ, "LC_ALL": "C"}

@@ -6,12 +6,17 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from ...core import processes
-from ...core.common import Exited, HostError, Json, run
+from ...core.common import Exited, HostError, run
 from ...core.disk import read_record, read_text
 from ...probe import kernel, kernel_module
 from . import apt_sources
+
+if TYPE_CHECKING:
+    from ...protocol.driver import DriverRecord, System
+    from ...protocol.readings import Program
 
 # Outside the prefix, since the driver outlives deploys/remove.py.
 RECORD = Path("/var/lib/gpufleet/driver.json")
@@ -42,7 +47,7 @@ def _unenrolled_key(ubuntu: bool) -> str | None:
     return None if re.search(r"is already (enrolled|in db|in the built-in)", answer) else str(key)
 
 
-def _users() -> list[Json]:
+def _users() -> list[Program]:
     """From /proc, since NVML does not start beside a module of another version."""
     holders = [
         processes.identify(pid)
@@ -52,7 +57,11 @@ def _users() -> list[Json]:
     return [holder for holder in holders if holder.get("name") not in DAEMONS]
 
 
-def examine() -> Json:
+def last_install() -> DriverRecord | None:
+    return cast("DriverRecord | None", read_record(RECORD))
+
+
+def examine() -> System:
     release = dict(re.findall(r"""(?m)^(\w+)=["']?([^"'\n]*)""", read_text(Path("/etc/os-release")) or ""))
     names = [release.get("ID", "linux"), *release.get("ID_LIKE", "").split()]
     bus = kernel.on_bus()
@@ -67,5 +76,5 @@ def examine() -> Json:
         "users": _users(),
         "runfile": shutil.which("nvidia-uninstall") is not None,
         "stale_source": apt_sources.is_stale(),
-        "record": read_record(RECORD),
+        "record": last_install(),
     }
