@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.fleet.host import HostSettings
+from gpufleet.fleet.service_keys import BY_KEY
 from gpufleet.services import KINDS
 from gpufleet.settings import Invalid, Secret, parse_gpus
 from tests.fakes import TORCHSERVE, WORKER, fleet_of
@@ -175,7 +176,7 @@ VALUES = st.recursive(
 
 @given(
     st.dictionaries(
-        st.sampled_from(["serve", *HostSettings.model_fields, *(kind.inventory_key for kind in KINDS)]),
+        st.sampled_from(["serve", *HostSettings.model_fields, *BY_KEY]),
         VALUES,
         max_size=3,
     )

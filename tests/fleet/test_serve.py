@@ -134,6 +134,14 @@ def test_moving_services_under_serve_keeps_their_names_and_ports():
     assert not (changes.starts or changes.removals or changes.refusals())
 
 
+def test_validate_warns_of_such_a_key_and_names_it_as_the_cause_of_a_removal():
+    fake = FakeFleet({"h": {"device": "cpu", "fastchat_controller": {}, "fastchat_workers": [WORKER]}})
+    fake.hosts["h"]["fastchat_model_workers"] = [WORKER]
+    assert "fastchat_model_workers looks like services" in fake.only_fault("warn", "h", "service.config")
+    del fake.hosts["h"]["fastchat_workers"]
+    assert "Did you mean 'fastchat_workers'?" in fake.only_fault("fail", "h", "service.config", only="service")
+
+
 def from_ansible(tmp_path, variables):
     (tmp_path / "hosts.yml").write_text(json.dumps({"gpu": {"hosts": {"h": variables}}}))
     return dict(load("hosts.yml", tmp_path)["gpu"])["h"]

@@ -11,8 +11,7 @@ from gpufleet.services.base import Service
 from gpufleet.settings import Invalid
 
 SERVE = "serve"
-BY_KIND = {kind.kind: kind for kind in KINDS}
-BY_KEY = {kind.inventory_key: kind for kind in KINDS}
+BY_KEY = {kind.inventory_key: kind for kind in KINDS if kind.inventory_key}
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,16 @@ class Entry:
     settings: object
 
 
+def kinds_by_name() -> dict[str, type[Service]]:
+    return {kind.kind: kind for kind in KINDS}
+
+
 def own_keys_fix(key: str) -> str:
     return f'If {key} is your own, add "own_keys": ["{key}"].'
 
 
 def names_a_kind(entry: object) -> bool:
-    return isinstance(entry, dict) and str(entry.get("kind")) in {*BY_KIND, *BY_KEY}
+    return isinstance(entry, dict) and str(entry.get("kind")) in {*kinds_by_name(), *BY_KEY}
 
 
 def is_service_list(value: object) -> bool:
@@ -50,8 +53,7 @@ def uses_serve(data: Mapping[str, Any], own_keys: Collection[str]) -> bool:
     return SERVE not in own_keys and is_service_list(data.get(SERVE))
 
 
-def _under_own_key(kind: type[Service], value: object) -> Iterator[Entry | Invalid]:
-    key = kind.inventory_key
+def _under_own_key(key: str, kind: type[Service], value: object) -> Iterator[Entry | Invalid]:
     if kind.several and isinstance(value, list | tuple):
         yield from (Entry(f"{key}[{index}]", kind, entry) for index, entry in enumerate(value))
     elif not kind.several and isinstance(value, dict):
@@ -64,20 +66,20 @@ def _under_own_key(kind: type[Service], value: object) -> Iterator[Entry | Inval
 def _under_serve(place: str, entry: object) -> Entry | Invalid:
     if not isinstance(entry, dict):
         return Invalid(f"{type(entry).__name__} is not allowed here", 'Give a dict: {"kind": ...}.', place)
-    kind = entry.get("kind")
-    if isinstance(kind, str) and kind in BY_KIND:
-        return Entry(place, BY_KIND[kind], {key: value for key, value in entry.items() if key != "kind"})
+    kind, kinds = entry.get("kind"), kinds_by_name()
+    if isinstance(kind, str) and kind in kinds:
+        return Entry(place, kinds[kind], {key: value for key, value in entry.items() if key != "kind"})
     if isinstance(kind, str):
-        message, fix = f"unknown kind {kind!r}", suggest(kind, BY_KIND)
+        message, fix = f"unknown kind {kind!r}", suggest(kind, kinds)
     else:
         message = f"{type(kind).__name__} is not allowed here" if "kind" in entry else "the entry has no kind"
-        fix = suggest("", BY_KIND)
+        fix = suggest("", kinds)
     return Invalid(message, f"{fix} {own_keys_fix(SERVE)}", f"{place}.kind")
 
 
 def service_entries(data: Mapping[str, Any], own_keys: Collection[str]) -> Iterator[Entry | Invalid]:
     """Yield what is wrong, and then the host's services in the order in which they start."""
-    found = [one for key, kind in BY_KEY.items() for one in _under_own_key(kind, data.get(key))]
+    found = [one for key, kind in BY_KEY.items() for one in _under_own_key(key, kind, data.get(key))]
     if uses_serve(data, own_keys):
         found += [_under_serve(f"{SERVE}[{index}]", entry) for index, entry in enumerate(data[SERVE])]
     yield from (one for one in found if isinstance(one, Invalid))

@@ -9,15 +9,13 @@ from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost, HostSettings
 from gpufleet.fleet.service_keys import (
     BY_KEY,
-    BY_KIND,
     SERVE,
     is_unparsed_service_list,
+    kinds_by_name,
     names_a_kind,
     own_keys_fix,
     uses_serve,
 )
-
-SERVE_SHAPE = f'a list of dicts, each with a "kind": {", ".join(BY_KIND)}'
 
 
 def _unknown_keys(host: FleetHost) -> Iterator[tuple[str, Any]]:
@@ -54,12 +52,13 @@ def _meant(key: str, entries: list[dict[str, Any]]) -> str | None:
 def _fix(key: str, meant: str) -> str:
     if meant != SERVE:
         return f"Did you mean {meant!r}?"
-    return f"Make it {SERVE_SHAPE}." if key == SERVE else f"Did you mean {SERVE!r}? It takes {SERVE_SHAPE}."
+    shape = f'a list of dicts, each with a "kind": {", ".join(kinds_by_name())}'
+    return f"Make it {shape}." if key == SERVE else f"Did you mean {SERVE!r}? It takes {shape}."
 
 
 def _names(entries: list[dict[str, Any]], meant: str) -> set[str]:
     """Those that the services would have."""
-    kinds = [BY_KEY.get(meant) or BY_KIND.get(str(entry.get("kind"))) for entry in entries]
+    kinds = [BY_KEY.get(meant) or kinds_by_name().get(str(entry.get("kind"))) for entry in entries]
     defaults = [kind and kind.model_fields["name"].default for kind in kinds]
     return {str(entry.get("name", default)) for entry, default in zip(entries, defaults, strict=True)}
 

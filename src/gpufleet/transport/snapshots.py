@@ -8,6 +8,7 @@ from gpufleet.agent.probe import snapshot as agent_snapshot
 from gpufleet.agent.protocol import readings
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
+from gpufleet.services.base import archives_of
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport import ownership
 from gpufleet.transport.remote import Remote, on_each
@@ -52,7 +53,7 @@ def probe_arguments(fleet: Fleet, host: FleetHost) -> readings.Request:
             if managed or not ref.from_hub
         },
         "secrets": _known_secrets(fleet, host),
-        "archives": [archive.file for spec in specs if managed for archive in spec.archives(fleet.workspace)],
+        "archives": [archive.file for spec in specs if managed for archive in archives_of(spec, fleet.workspace)],
     }
 
 

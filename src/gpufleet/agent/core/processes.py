@@ -11,7 +11,7 @@ import struct
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from . import users
 from .disk import read_text, text_or_empty
@@ -185,7 +185,7 @@ def _listener(row: list[str], pid: int | None) -> readings.Listener:
     return {**found, "pid": pid, "command": command, "env": environment_of(pid), "limits": limits_of(pid)}
 
 
-def listeners() -> list[Any]:
+def listeners() -> list[readings.Listener]:
     rows = [
         line.split()
         for table in ("tcp", "tcp6")

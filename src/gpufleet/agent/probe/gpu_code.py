@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Iterator
 from ..core import trust
 
 if TYPE_CHECKING:
-    from ..protocol import readings
+    from ..protocol.tooling import Code
 
 LIBRARY_LIMIT = 512 << 20
 _FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -28,14 +28,14 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _code(found: set[tuple[str, int]]) -> readings.Code | None:
+def _code(found: set[tuple[str, int]]) -> Code | None:
     def of(kind: str) -> list[tuple[int, int]]:
         return sorted(divmod(number, 10) for one, number in found if one == kind)
 
     return {"binary": of("binary"), "ptx": of("ptx")} if found else None
 
 
-def in_library(path: Path) -> readings.Code | None:
+def in_library(path: Path) -> Code | None:
     """What `cuobjdump --list-elf --list-ptx` lists. None for a library without GPU code."""
     found = set()
     try:
@@ -55,7 +55,7 @@ def in_library(path: Path) -> readings.Code | None:
     return _code(found)
 
 
-def in_torch(package: Path) -> readings.Code | None:
+def in_torch(package: Path) -> Code | None:
     """What torch.cuda.get_arch_list() returns, which is one string in this library."""
     strings = []
     try:

@@ -19,8 +19,8 @@ from ..core.users import User
 from . import gpu_code, toolkits
 
 if TYPE_CHECKING:
-    from ..protocol import readings
     from ..protocol.stacks import Proof
+    from ..protocol.tooling import DeepSpeed, Tooling, Torch
 
 PROVE_SECONDS = 300
 _QUIET_IMPORTS = {"LOGDIR": "", "HF_HUB_OFFLINE": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
@@ -44,12 +44,12 @@ def _package(folders: list[Path], name: str) -> Path | None:
     return next((folder / name for folder in folders if os.path.isdir(folder / name)), None)
 
 
-def _torch(package: Path) -> readings.Torch:
+def _torch(package: Path) -> Torch:
     found = constants(package / "version.py")
     return {"version": found.get("__version__", "0"), "cuda": found.get("cuda"), "code": gpu_code.in_torch(package)}
 
 
-def _deepspeed(package: Path) -> readings.DeepSpeed:
+def _deepspeed(package: Path) -> DeepSpeed:
     ops = {path.name.partition(".")[0]: gpu_code.in_library(path) for path in package.rglob("*.so")}
     builder = trust.text(package / "ops/op_builder/builder.py")
     table = re.search(r"^cuda_minor_mismatch_ok = \{(.*?)\}", builder, re.MULTILINE | re.DOTALL)
@@ -60,7 +60,7 @@ def _deepspeed(package: Path) -> readings.DeepSpeed:
     }
 
 
-def examine(folders: list[Path], env: Mapping[str, str], python_include: Path, python_lib: Path) -> readings.Tooling:
+def examine(folders: list[Path], env: Mapping[str, str], python_include: Path, python_lib: Path) -> Tooling:
     torch, deepspeed = _package(folders, "torch"), _package(folders, "deepspeed")
     return {
         "torch": _torch(torch) if torch else None,

@@ -11,8 +11,8 @@ from ..core import trust
 from ..core.common import HostError, run, which
 
 if TYPE_CHECKING:
-    from ..protocol import readings
     from ..protocol.stacks import HostToolkit
+    from ..protocol.tooling import Compiler, Toolkit
 
 NO_NVCC = "this stack has no nvcc"
 
@@ -70,7 +70,7 @@ def _newest_glibcxx(library: Path) -> int | None:
         return None
 
 
-def _compiler(name: str, env: Mapping[str, str]) -> readings.Compiler | None:
+def _compiler(name: str, env: Mapping[str, str]) -> Compiler | None:
     try:
         macros = run([*name.split(), "-x", "c++", "-dM", "-E", os.devnull], CALL_SECONDS, env=env, found=True)
         library = run([*name.split(), "-print-file-name=libstdc++.so"], CALL_SECONDS, env=env, found=True).strip()
@@ -80,7 +80,7 @@ def _compiler(name: str, env: Mapping[str, str]) -> readings.Compiler | None:
     return {"name": name, "gcc": int(gcc[1]) if gcc else None, "glibcxx": _newest_glibcxx(Path(library))}
 
 
-def examine(env: Mapping[str, str], python_include: Path, python_lib: Path) -> readings.Toolkit:
+def examine(env: Mapping[str, str], python_include: Path, python_lib: Path) -> Toolkit:
     """The tools as a build in that environment finds them."""
     home = home_for(env)
     includes, libraries = ("include", f"{_TARGET}/include"), ("lib64", "lib", f"{_TARGET}/lib", "lib/x86_64-linux-gnu")

@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from .releases import History, Release, Secrets, SeenService
 from .stacks import Extensions, HostToolkit, ModelName, Proof, SeenStack
+from .tooling import DeepSpeed, Toolkit, Torch
 
 # The request
 
@@ -225,42 +226,7 @@ class ModelState(TypedDict):
     commit: NotRequired[str | None]
 
 
-# What extensions are built with
-
-
-class Code(TypedDict):
-    binary: list[tuple[int, int]]
-    ptx: list[tuple[int, int]]
-
-
-class Torch(TypedDict):
-    version: str
-    cuda: str | None
-    code: Code | None
-
-
-class DeepSpeed(TypedDict):
-    op_code: dict[str, Code]
-    interchangeable_cuda: list[str] | None
-
-
-class Compiler(TypedDict):
-    name: str
-    gcc: int | None
-    glibcxx: int | None
-
-
-class Toolkit(TypedDict):
-    home: str
-    version: str | None
-    error: str | None
-    missing: list[str]
-    newest_gcc: int | None
-    compiler: Compiler | None
-    nvcc_compiler: Compiler | None
-    ninja: bool
-    python_headers: bool
-    loaded_glibcxx: int | None
+# Extension caches, and an unmanaged environment
 
 
 class BuildLock(TypedDict):
@@ -279,12 +245,6 @@ class BuildLocks(TypedDict):
     unreadable: str | None
     unsearched: dict[str, str]
     all_users: bool
-
-
-class Tooling(TypedDict):
-    torch: Torch | None
-    deepspeed: DeepSpeed | None
-    toolkit: Toolkit | None
 
 
 class Distribution(TypedDict):

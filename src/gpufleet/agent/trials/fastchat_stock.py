@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 from ..core import processes, trust
-from ..core.common import Json
 from ..probe import model_task
 
 DEFAULT_SLOTS = 5
@@ -16,7 +15,8 @@ DEFAULT_SLOTS = 5
 
 class StockWorker:
     def __init__(self, port: int | None) -> None:
-        self.process: Json = next((one for one in processes.listeners() if one["port"] == port), {})
+        found = [one for one in processes.listeners() if one["port"] == port]
+        self.process: Mapping[str, Any] = found[0] if found else {}
 
     def _values(self, flag: str) -> list[str]:
         command = self.process.get("command") or []

@@ -44,7 +44,8 @@ class Service(Settings):
     """A kind's settings, and what follows from them. It must define `process` and `readiness_probes`."""
 
     kind: ClassVar[str]
-    inventory_key: ClassVar[str]
+    inventory_key: ClassVar[str | None] = None
+    """A host key of its own, beside `serve`. New kinds have none."""
     several: ClassVar[bool] = False
     default_port: ClassVar[int]
     reserved_flags: ClassVar[dict[str, str]] = {}
