@@ -82,7 +82,7 @@ def load_state(path: str, workspace: Path) -> State:
 
 
 def sources_of(path: str | None, workspace: Path) -> tuple[str, ...]:
-    """After it is loaded: the files that an inventory's hosts come from, as every clone of the workspace names them."""
+    """The files that a loaded inventory's hosts come from, as every clone of the workspace names them."""
     files = [Path(os.path.abspath(file)) for file in ansible.loaded or ([workspace / path] if path else [])]
     return tuple(
         sorted({str(file.relative_to(workspace) if file.is_relative_to(workspace) else file) for file in files})

@@ -90,7 +90,9 @@ def whole_number(low: int, high: int) -> Callable[[Any], int]:
 
 def _text(value: str) -> str:
     if re.search("[\0\ud800-\udfff]", value):
-        raise Invalid("it holds a character that no program can be given", "Remove the NUL or the broken character.")
+        raise Invalid(
+            "the value holds a character that no program can be given", "Remove the NUL or the broken character."
+        )
     return value
 
 

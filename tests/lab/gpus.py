@@ -1,4 +1,4 @@
-"""The simulated driver, on a lab host. It is below the real pynvml, and runs no CUDA code."""
+"""The simulated driver, on a lab host. It stands in for NVIDIA's libraries, and runs no CUDA code."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Through the real pynvml and the real TorchServe, on a simulated driver. No CUDA code runs here."""
+"""Through the real probe and the real TorchServe, on a simulated driver. No CUDA code runs here."""
 
 import copy
 import json

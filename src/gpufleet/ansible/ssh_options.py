@@ -22,7 +22,7 @@ REPLACED_BY = {"stricthostkeychecking": STRICT, "userknownhostsfile": "ssh_known
 
 
 def _names(arguments: list[str]) -> Iterator[str]:
-    """Of the options, without their values: a ProxyCommand may hold a password."""
+    """Name the options, without their values: a ProxyCommand may hold a password."""
     words = iter(arguments)
     for word in words:
         if word.startswith("-o"):

@@ -44,12 +44,12 @@ def text(variables: Variables, key: str, otherwise: str = "") -> str:
 def boolean(variables: Variables, key: str, otherwise: str = "") -> bool:
     word = str(needed(variables, key, otherwise)).strip().lower()
     if word not in BOOLEANS:
-        raise Invalid("it is neither true nor false", "Give true or false, with nothing after it.", key)
+        raise Invalid("the value is neither true nor false", "Give true or false, with nothing after it.", key)
     return BOOLEANS[word]
 
 
 def port(variables: Variables, key: str, otherwise: str = "") -> int:
     word = str(needed(variables, key, otherwise)).strip()
     if not re.fullmatch(r"[0-9]{1,5}", word) or not 0 < int(word) < 65536:
-        raise Invalid("it is no port", "Give a whole number from 1 to 65535.", key)
+        raise Invalid("the value is no port", "Give a whole number from 1 to 65535.", key)
     return int(word)

@@ -57,7 +57,7 @@ def _further_sources(value: Any) -> list[str] | None:
 def _repository(value: str) -> str:
     # It is written into files that every user of the host can read, so it holds no login.
     if not re.fullmatch(r"(https?://[\w.:\[\]-]+|file://)(/[\w./~+%-]*)?", value, re.ASCII):
-        raise Invalid("it is no plain URL", "Give an http, https or file URL with no login in it.")
+        raise Invalid("the value is no plain URL", "Give an http, https or file URL with no login in it.")
     return value.rstrip("/")
 
 

@@ -83,7 +83,7 @@ def _leave_out_undeployed(state: State, fleet: Fleet, drains: bool) -> None:
 
 
 def check_inventory_first() -> None:
-    """For config.py, the only file of a workspace that pyinfra runs before it connects."""
+    """Refuse a bad inventory. Call it in config.py, the only file that pyinfra runs before it connects."""
     if not compat.under_pyinfra_command():  # gpufleet's own commands check for themselves
         return
     command, state = compat.running_command(), compat.current_state()

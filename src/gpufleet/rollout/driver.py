@@ -3,8 +3,7 @@
 import time
 from contextlib import suppress
 
-from gpufleet.agent.actions.driver import install as agent_install
-from gpufleet.agent.actions.driver import system as agent_system
+from gpufleet.agent.actions.driver import install, system
 from gpufleet.agent.actions.driver.packages import INSTALL_SECONDS
 from gpufleet.agent.core import processes, systemd
 from gpufleet.agent.core.common import PROGRESS_SECONDS, HostError
@@ -38,8 +37,8 @@ class Driver:
         self.plan = self._allowed_plan()
 
     def _plan(self) -> DriverPlan:
-        system = System.model_validate(self.remote.call(agent_system.examine, PATIENT_SECONDS)())
-        return plan_driver(self.host, self.fleet.candidate_locks(self.host), self.snapshot, system)
+        found = System.model_validate(self.remote.call(system.examine, PATIENT_SECONDS)())
+        return plan_driver(self.host, self.fleet.candidate_locks(self.host), self.snapshot, found)
 
     def _allowed_plan(self) -> DriverPlan:
         plan = self._plan()
@@ -60,14 +59,14 @@ class Driver:
         if plan.wanted and plan.action in ("install", "fabric manager"):
             wanted: DriverRequest = {**plan.wanted, "env": self.fleet.download_env(self.host)}
         if plan.action == "install":
-            self.remote.run(agent_install.driver, 2 * INSTALL_SECONDS)(layout=layout, wanted=wanted)
+            self.remote.run(install.driver, 2 * INSTALL_SECONDS)(layout=layout, wanted=wanted)
             self._look_again()
             plan = self._allowed_plan()
         if plan.action == "fabric manager":
             version, manager = self.snapshot.driver.version, self.snapshot.nvidia.fabric_manager
             assert version
             present = bool(manager and manager.version == version)
-            self.remote.run(agent_install.fabric_manager, INSTALL_SECONDS)(
+            self.remote.run(install.fabric_manager, INSTALL_SECONDS)(
                 layout=layout, wanted=wanted, version=version, present=present
             )
         elif plan.action == "reboot" and (self.remote.local or not may_reboot):
@@ -76,11 +75,11 @@ class Driver:
         elif plan.action == "reboot":
             self._reboot()
         elif plan.action == "fix source":
-            self.remote.run(agent_install.fix_source, PATIENT_SECONDS)(layout=layout)
+            self.remote.run(install.fix_source, PATIENT_SECONDS)(layout=layout)
         self._verify()
 
     def _reboot(self) -> None:
-        self.remote.run(agent_install.reboot, PATIENT_SECONDS)(layout=self.snapshot.layout)
+        self.remote.run(install.reboot, PATIENT_SECONDS)(layout=self.snapshot.layout)
         began = reported = time.monotonic()
         while time.monotonic() - began < REBOOT_SECONDS:
             time.sleep(3)
@@ -92,9 +91,9 @@ class Driver:
                     return
             if time.monotonic() - reported > PROGRESS_SECONDS:
                 reported = time.monotonic()
-                self.remote.log(f"waiting for it to come back ({reported - began:.0f} s)")
+                self.remote.log(f"waiting for the host to come back ({reported - began:.0f} s)")
         raise HostError(
-            f"it is not back {REBOOT_SECONDS} s after its reboot", "Look at its console, then run this again."
+            f"the host is not back {REBOOT_SECONDS} s after its reboot", "Look at its console, then run this again."
         )
 
     def _verify(self) -> None:
@@ -102,8 +101,8 @@ class Driver:
         plan = self._plan()
         if not self.snapshot.driver.gpus and (plan.needs_change or plan.problems):
             cause = no_gpu(self.snapshot, str(least_driver(self.fleet.candidate_locks(self.host), self.snapshot)))
-            raise HostError(f"its driver still does not work: {cause.message}", cause.fix)
+            raise HostError(f"the driver still does not work: {cause.message}", cause.fix)
         if plan.action not in ("nothing", "fix source"):
             fix = f"Read its logs: invoke diagnose --host {self.host.name}"
-            raise HostError(f"its driver still does not work: {plan.summary}", fix)
+            raise HostError(f"the driver still does not work: {plan.summary}", fix)
         self.remote.log(plan.summary)

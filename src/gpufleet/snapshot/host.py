@@ -31,7 +31,7 @@ class Listener(Reading):
 
     @property
     def holder(self) -> str:
-        """Without its arguments, which may hold secrets."""
+        """Name its process, without the arguments, which may hold secrets."""
         return (
             f"{self.command[0].split()[0]} (pid {self.pid})"
             if any(self.command[:1])

@@ -31,7 +31,7 @@ class System(Reading):
 
     @property
     def distribution(self) -> str | None:
-        """As NVIDIA's repositories name it."""
+        """The distribution and its version, as NVIDIA's repositories name them."""
         major = self.version.partition(".")[0]
         if self.names[0] == "ubuntu":
             return f"ubuntu{self.version.replace('.', '')}"

@@ -239,7 +239,7 @@ def forget_connection(host: Host) -> None:
 
 
 def _undo_paramikos_login(connector: Any) -> None:
-    """Without config.py, pyinfra has connected already, and has written any key that was new to it into known_hosts.
+    """Close the connection that pyinfra makes where there is no config.py, and take back its line in known_hosts.
 
     It overlooks much of that file and of ssh_config, so ssh must judge the key without that line.
     """

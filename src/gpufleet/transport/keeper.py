@@ -84,7 +84,7 @@ class Child:
         return cast(int | None, self._ending.value)
 
     def stop(self) -> None:
-        """With its own children, such as a jump host's ssh."""
+        """End it with its own children, such as a jump host's ssh."""
         if self.status() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGTERM)

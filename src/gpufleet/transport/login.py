@@ -85,7 +85,7 @@ class Login:
         return self._process.status() is None
 
     def require_up(self) -> None:
-        """For a command that has lost its way: the connection may be the cause."""
+        """Raise if the connection is gone, which may be why a command has failed."""
         self._process.status(0.5)  # ssh lets go of its commands just before it ends
         if not self.is_up:
             raise ConnectionError(f"the connection closed: {last_words(self._said())}")

@@ -116,7 +116,7 @@ class OpenSSH(Commands, SSHConnector):
         print_input: bool = False,
         **arguments: Any,
     ) -> bool:
-        """Over the connection that is there. pyinfra's would log in again, and override StrictHostKeyChecking."""
+        """Run rsync over this connection. pyinfra's would log in again, and override StrictHostKeyChecking."""
         ssh = f"ssh -F /dev/null -oProxyCommand=false -S {self._logged_in().socket}"
         user = f"-u {arguments['_sudo_user']} " if arguments.get("_sudo_user") else ""
         remote = f"sudo {user}rsync" if arguments.get("_sudo") else "rsync"

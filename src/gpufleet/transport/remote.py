@@ -137,7 +137,7 @@ class Remote:
         compat.echo(self.host, message, "yellow" if warn else None)
 
     def upload(self, source: Path, target: Path) -> None:
-        """As the login user: with _sudo, pyinfra would pass each file through /tmp."""
+        """Copy a file to the host as the login user: with _sudo, pyinfra would pass each file through /tmp."""
         with self._within(120 + source.stat().st_size / SLOWEST_UPLOAD):
             if self.local:  # pyinfra would read it into memory
                 shutil.copyfile(source, target)

@@ -59,7 +59,7 @@ def parse_reply(output: str) -> Any:
             return reply["result"]
         failure = HostError(str(reply["error"]), str(reply["fix"]))
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise Unreachable("its answer was cut short or damaged", "Try again.") from None
+        raise Unreachable("the host's answer was cut short or damaged", "Try again.") from None
     raise failure
 
 
@@ -79,7 +79,7 @@ def parse_snapshot(found: Any) -> Snapshot:
         _refuse_unknown_keys(error)
         faults = {str(detail["loc"][0]): detail["msg"] for detail in error.errors() if detail["loc"]}
     try:
-        errors = {**found["errors"], **{part: f"it is not as expected: {fault}" for part, fault in faults.items()}}
+        errors = {**found["errors"], **{part: f"a value is not as expected: {fault}" for part, fault in faults.items()}}
         return Snapshot.model_validate({key: found[key] for key in found if key not in faults} | {"errors": errors})
     except (ValidationError, LookupError, TypeError):
-        raise HostError(f"its probe gave no snapshot: {', '.join(faults)}", "Try again.") from None
+        raise HostError(f"the probe gave no snapshot: {', '.join(faults)}", "Try again.") from None

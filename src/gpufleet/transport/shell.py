@@ -41,7 +41,7 @@ class Line:
 
 
 def portable(script: str) -> str:
-    """In quotes, csh still minds ! and line breaks, fish backslashes, and `sudo -i` dollars."""
+    """Encode a script: in quotes, csh still minds ! and line breaks, fish backslashes, and `sudo -i` dollars."""
     encoded = re.sub(r"[!\n\\$']", lambda found: f"\\0{ord(found[0]):03o}", script)
     return f"""{SH} -c 'eval "$(printf %b "${{1}}")"' sh '{encoded}'"""
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from gpufleet.agent.core import processes
 from gpufleet.agent.core.common import HostError
-from gpufleet.agent.probe import snapshot as agent_snapshot
+from gpufleet.agent.probe.snapshot import snapshot as read_host
 from gpufleet.agent.protocol import readings
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
@@ -82,7 +82,7 @@ def collect_snapshots(
     thorough = set(deep)
 
     def ask(name: str, deadline: float) -> Snapshot:
-        take = remotes[name].call(agent_snapshot.snapshot, deadline)
+        take = remotes[name].call(read_host, deadline)
         seconds = deadline * PARTS_SHARE
         return parse_snapshot(
             take(**requests[name], deep=name in thorough, validating=name in validated, timeout=seconds)
@@ -105,7 +105,7 @@ def collect_snapshots(
 
 
 def snapshot_of(fleet: Fleet, remote: Remote, timeout: float, others: Mapping[str, Remote] | None = None) -> Snapshot:
-    """With `others`, it is also found out whether one of them is the same machine."""
+    """Probe one host. With `others`, also find out whether one of them is the same machine."""
     name = remote.name
     snapshots, failures = collect_snapshots(
         fleet, {**(others or {}), name: remote}, [name], timeout, in_maintenance=True

@@ -76,7 +76,7 @@ def _load(layout: Layout, wanted: FirewallRules) -> None:
 
 
 def refresh(layout: Layout) -> None:
-    """After the kept releases have changed."""
+    """Load the rules again, after the kept releases have changed."""
     record = records.read(layout.firewall, records.FIREWALL)
     if record:
         _load(layout, record)

@@ -81,7 +81,7 @@ def refusal(layout: Layout, holder: str | None) -> HostError:
 
 
 def grant(layout: Layout) -> None:
-    """Only within `locked`."""
+    """Give the caller the lease. Call it only within `flocked`."""
     lease = _read(layout)
     if lease and not _is_ours(lease):
         say(f"taking over the lock of {lease['who']}, which has died")

@@ -67,7 +67,7 @@ def boot_id() -> str:
 
 
 def start_of(pid: int) -> int | None:
-    """In clock ticks since the boot. None where it has ended."""
+    """When the process started, in clock ticks since the boot. None where it has ended."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] != "Z" else None
 

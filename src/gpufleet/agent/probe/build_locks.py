@@ -46,7 +46,7 @@ class FoundLock(NamedTuple):
 
 
 def _homes() -> set[Path]:
-    """Without listing a directory service's users, which can take minutes."""
+    """Find home folders without listing a directory service's users, which can take minutes."""
     rows = [line.split(":") for line in (read_text(Path("/etc/passwd")) or "").splitlines()]
     return {*(Path(row[5]) for row in rows if len(row) > 5), *Path("/home").glob("*"), Path(os.path.expanduser("~"))}
 
@@ -71,7 +71,7 @@ def _lock_status(folder: Path) -> os.stat_result | None:
 
 
 def _is_build_folder(folder: Path, path: Path) -> bool:
-    """By the build file that torch writes or, since the lock comes before that, by torch's own names for the place."""
+    """Whether torch builds there, by its build file or, since the lock comes before that, by the folder's name."""
     in_cache = CACHE in (one.name for one in list(path.parents)[:2])
     if in_cache or re.fullmatch(r"py\d+_(cpu|cu\d+)", path.parent.name):
         return True
@@ -131,7 +131,7 @@ def _mounts() -> dict[str, str]:
 
 
 def _target(link: str, names: Collection[str]) -> Inode | None:
-    """By inode, since a process in a container sees another path. By name first, since a stat can hang on NFS."""
+    """The link's inode, since a container sees other paths. The name is compared first: a stat can hang on NFS."""
     try:
         if os.path.basename(os.readlink(link)) not in names:
             return None
@@ -160,7 +160,7 @@ def _users(folders: Collection[str]) -> tuple[dict[Inode | None, list[int]], boo
 
 
 def with_evidence(locks: list[FoundLock]) -> Iterator[readings.BuildLock]:
-    """Without those that went, or were taken anew, while the processes were being read."""
+    """Add who uses each lock. Leave out those that went, or were taken anew, while the processes were read."""
     using, hidden = _users({Path(lock.path).parent.name for lock in locks}) if locks else ({}, False)
     mounts, in_container = _mounts(), kernel.in_container()
     for lock in locks:

@@ -19,7 +19,7 @@ Mebibytes = Dict[int, Optional[int]]
 
 
 def _records(buffer: bytes, count: int) -> list[tuple[int, int]]:
-    """With the wrong size, the second record's pid is 0 or the id of no MIG instance."""
+    """Unpack each pid and its bytes. With the wrong size, the second record's pid is 0 or the id of no MIG instance."""
     readings = [[struct.unpack_from("IQ", buffer, size * number) for number in range(count)] for size in RECORD_BYTES]
     return next((found for found in readings if all(0 < pid <= PID_MAX_LIMIT for pid, _ in found)), readings[0])
 

@@ -136,7 +136,7 @@ def _nvlinks(device: Device) -> list[bool]:
 
 
 def _on_nvswitch(device: Device) -> bool:
-    """Only a link that is up knows its far end."""
+    """Whether a link ends at an NVSwitch. Only one that is up knows its far end."""
     far_end = partial(nvml.number, "nvmlDeviceGetNvLinkRemoteDeviceType", device)
     ends = (_optional(partial(far_end, link), None) for link in range(nvml.NVLINK_MAX_LINKS))
     return nvml.NVLINK_DEVICE_TYPE_SWITCH in ends
@@ -158,7 +158,7 @@ def _fabric(device: Device) -> readings.Fabric | None:
 
 
 def _recovery(device: Device) -> readings.Recovery | None:
-    """As for DCGM, a field that has no value is no fault. The kernel log then speaks for the GPU."""
+    """What the driver says that the GPU needs. As for DCGM, no value is no fault: the kernel log then speaks."""
     field = nvml.field(device, nvml.FI_DEV_GET_GPU_RECOVERY_ACTION)
     if field.nvmlReturn in (nvml.ERROR_RESET_REQUIRED, nvml.ERROR_GPU_IS_LOST):
         raise NvmlError(field.nvmlReturn)

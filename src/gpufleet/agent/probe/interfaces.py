@@ -15,7 +15,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def by_address() -> dict[str, str]:
-    """Of IPv4 addresses, only each interface's first."""
+    """Name the interface of each address. Of IPv4 addresses, only each interface's first."""
     rows = [line.split() for line in (read_text(Path("/proc/net/if_inet6")) or "").splitlines()]
     found = {str(ipaddress.IPv6Address(int(row[0], 16))): row[-1] for row in rows}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:

@@ -33,7 +33,7 @@ def secure_boot() -> bool:
 
 
 def _file(release: str) -> Path | None:
-    """By depmod's index, which is what modprobe reads."""
+    """Find a kernel's NVIDIA module in depmod's index, which is what modprobe reads."""
     index = text_or_empty(MODULES / release / "modules.dep")
     found = re.search(_FILE, "\n".join(line for line in index.splitlines() if "/nvidia" in line))
     return MODULES / release / found[1] if found else None

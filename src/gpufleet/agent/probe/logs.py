@@ -28,7 +28,7 @@ def of_services(layout: Layout, names: list[str]) -> dict[str, str]:
 
 
 def _of_process(pid: int) -> str | None:
-    """Of a service that gpufleet did not start: the file that it writes its errors to, or its unit's journal."""
+    """Read the log of a service that gpufleet did not start: the file of its errors, or its unit's journal."""
     with suppress(OSError), trust.opened(f"/proc/{pid}/fd/2") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - BYTES))
         return (file.read(BYTES) or b"").decode(errors="replace")

@@ -99,7 +99,7 @@ class _Layers:
         return values[index] if index < len(values) else None
 
     def _attends(self, index: int) -> bool | None:
-        """Of the hybrids that say where their attention is, and not what each layer is. None of other models."""
+        """Whether a layer attends, in a hybrid that says only where its attention is. None for other models."""
         text = self.text
         for name in ("attn_layer_indices", "full_attn_idxs"):
             if isinstance(text.get(name), list):
@@ -152,7 +152,7 @@ class _Layers:
         return named or number(part(text, "attn_config"), "kv_n_heads") or self.heads
 
     def values(self, index: int) -> int:
-        """Of one token's keys and values."""
+        """Count the numbers in one token's keys and values."""
         text = self.text
         if number(text, "kv_lora_rank"):  # latent attention, expanded for every head
             key = number(text, "qk_nope_head_dim") + number(text, "qk_rope_head_dim")
@@ -160,7 +160,7 @@ class _Layers:
         return self.kv_heads(index) * (self.head_size + (number(text, "v_head_dim") or self.head_size))
 
     def state(self) -> int:
-        """Of one layer that has no attention: its recurrent state, and the inputs of its short convolution."""
+        """Count the numbers of a layer without attention: its recurrent state, and its convolution's inputs."""
         text = self.text
         if heads := number(text, "linear_num_value_heads"):  # gated delta rule
             key, value = number(text, "linear_key_head_dim"), number(text, "linear_value_head_dim")

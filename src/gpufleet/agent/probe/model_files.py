@@ -24,7 +24,7 @@ WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
 def checksum(path: Path) -> str:
-    """Of as many bytes as it has now, since its owner could keep it growing."""
+    """Hash as many bytes as the file has now, since its owner could keep it growing."""
     digest = hashlib.sha256()
     with trust.opened(path) as file:
         for _ in range(0, os.fstat(file.fileno()).st_size, 1 << 20):
@@ -102,7 +102,7 @@ def _denied(user: str, paths: list[Path]) -> str | None:
 
 
 def _planted(layout: Layout, home: Path) -> bool:
-    """In a shared models_dir. NFS gives root's files to nobody, and CIFS to the owner of the whole share."""
+    """Whether another user made that folder. NFS gives root's files to nobody, and CIFS to the share's owner."""
     if os.geteuid() != 0 or not os.path.lexists(home):
         return False
     return home.lstat().st_uid not in {*trust.senders, NOBODY, layout.models.stat().st_uid}

@@ -81,7 +81,7 @@ def _inherited(manager: str | None) -> dict[str, str]:
 
 
 def _take_unit_limits() -> None:
-    """For this process, which ends with its request, and so for its children."""
+    """Take a unit's limits for this process, which ends with its request, and so for its children."""
     for kind, wanted in UNIT_LIMITS.items():
         try:
             resource.setrlimit(kind, (wanted, wanted))

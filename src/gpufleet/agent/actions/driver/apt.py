@@ -37,7 +37,7 @@ class Apt(Packages):
         return self.run([program, *arguments, *self.view], doing, fix)
 
     def prefer(self, records: str) -> None:
-        """Over the host's preferences, for as long as `view` lasts."""
+        """Override the host's preferences, for as long as `view` lasts."""
         preferences = self.scratch / "preferences"
         preferences.write_bytes(f"{records}\n{text_or_empty(apt_sources.APT / 'preferences')}".encode())
         self.view += ["-o", f"Dir::Etc::Preferences={preferences}"]
@@ -89,7 +89,7 @@ class Apt(Packages):
         return missing
 
     def at_version(self, names: Sequence[str], version: str) -> list[str]:
-        """As apt takes them. `version` is a whole one, or a branch."""
+        """Name the packages as apt takes them. `version` is a whole one, or a branch."""
         found = []
         for name in names:
             matching = [one for one in self.versions(name) if re.match(rf"{re.escape(version)}[.-]", one)]

@@ -39,7 +39,7 @@ def _place(url: str) -> str:
 
 
 def is_named(url: str) -> bool:
-    """By an entry that is not gpufleet's."""
+    """Whether an entry that is not gpufleet's has it."""
     return any(_place(one) == _place(url) for path in (APT / "sources.list", *others()) for one in _urls(path))
 
 

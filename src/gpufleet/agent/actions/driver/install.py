@@ -124,7 +124,7 @@ def driver(layout: Layout, wanted: DriverRequest) -> None:
 
 
 def fabric_manager(layout: Layout, wanted: DriverRequest, version: str, present: bool) -> None:
-    """Beside a driver that stays as it is."""
+    """Install and start Fabric Manager, beside a driver that stays as it is."""
     with _packages(layout, wanted) as packages:
         over_infiniband = wanted["switches"] == "infiniband"
         if not present or (over_infiniband and not (NVLSM.exists() and shutil.which("ibstat"))):
@@ -151,7 +151,7 @@ def fix_source(layout: Layout) -> None:
 
 
 def reboot(layout: Layout) -> None:
-    """After a moment, so that this command can still answer."""
+    """Reboot after a moment, so that this command can still answer."""
     with flocked(layout):
         say("rebooting")
         run(

@@ -21,7 +21,7 @@ NO_HEADERS = "If the repositories no longer have this kernel's headers, upgrade 
 
 
 def is_part(name: str, version: str) -> bool:
-    """Of a driver. TensorRT, the toolkit, DCGM and NVIDIA's kernels have such names too, but no such version."""
+    """Whether a package is the driver's. TensorRT, the toolkit and DCGM have such names, but no such version."""
     if re.match(r"nvidia-driver-pinning-|linux-(modules|objects)-nvidia-\d{3}|linux-signatures-nvidia-", name):
         return True
     return bool(re.search(r"(?i)nvidia|cuda|^libnv|libxnvctrl", name) and re.match(r"(\d+:)?[3-9]\d\d\.\d", version))
@@ -74,7 +74,7 @@ class Packages:
         raise NotImplementedError
 
     def check_fabric_manager(self, version: str | None) -> None:
-        """Without a version, only what it needs beside itself."""
+        """See that Fabric Manager is to be had or, without a version, only what it needs beside itself."""
         raise NotImplementedError
 
     def add_repository(self) -> None:

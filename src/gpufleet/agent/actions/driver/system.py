@@ -48,7 +48,7 @@ def _unenrolled_key(ubuntu: bool) -> str | None:
 
 
 def _users() -> list[Program]:
-    """From /proc, since NVML does not start beside a module of another version."""
+    """List who has a GPU open. It reads /proc, since NVML does not start beside a module of another version."""
     holders = [
         processes.identify(pid)
         for pid in processes.pids()
