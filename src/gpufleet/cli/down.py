@@ -2,8 +2,8 @@
 
 from gpufleet.agent.actions import lifecycle
 from gpufleet.cli.context import Context, report
-from gpufleet.cli.restart import RESTART_SECONDS
 from gpufleet.fleet.host import LOCAL
+from gpufleet.rollout.deadlines import STOP_SECONDS
 from gpufleet.transport import leases
 
 
@@ -13,7 +13,7 @@ def down(inventory: str) -> int:
     snapshot = plan[LOCAL].snapshot
     if snapshot and (snapshot.installed or snapshot.state.refusal):
         leases.hold(context.remotes[LOCAL], snapshot)
-        context.remotes[LOCAL].run(lifecycle.stop_all, RESTART_SECONDS)(layout=snapshot.layout)
+        context.remotes[LOCAL].run(lifecycle.stop_all, STOP_SECONDS)(layout=snapshot.layout)
         print(f"Stopped. The stack and the models stay in {snapshot.layout.prefix}; deploys/remove.py deletes them.")
     elif snapshot:
         print("Nothing is deployed on this machine.")

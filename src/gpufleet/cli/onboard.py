@@ -167,7 +167,7 @@ class Onboarding:
             started = self.record.state == "checked" and not self.was_serving
             self._note(state="refused", reasons=reasons)
             if started:
-                withdraw(self.remote, self.snapshot)
+                withdraw(self.context.remotes, self.name, self.snapshot, self.validation.plan[self.name].services)
         else:
             self._note(state="accepted", reasons=[])
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from gpufleet.agent.actions import build_locks, lifecycle, stack
+from gpufleet.agent.actions import build_locks, stack
 from gpufleet.agent.actions import repair as agent_repair
 from gpufleet.cli.context import Context, report
 from gpufleet.cli.deploy import run_deploy
-from gpufleet.cli.restart import RESTART_SECONDS
+from gpufleet.cli.rolling import roll
 from gpufleet.cli.validate import examine, show_validation
 from gpufleet.report.terminal import hanging, show
 from gpufleet.resources import BUNDLED
-from gpufleet.rollout.readiness import wait_until_ready
+from gpufleet.rollout.moves import Restart
 from gpufleet.stacks.wheels import KeptWheels
 from gpufleet.text import printable
 from gpufleet.transport import leases
@@ -66,15 +66,6 @@ def _prepare(context: Context, host: HostRepairs) -> None:
             KeptWheels(context.workspace).invalidate(wheel)
 
 
-def _restart(context: Context, host: HostRepairs) -> None:
-    remote, services = (
-        context.remotes[host.plan.host.name],
-        [one for one in host.plan.services if one.name in host.restarts],
-    )
-    remote.run(lifecycle.restart, RESTART_SECONDS)(layout=services[0].layout, names=host.restarts)
-    wait_until_ready(remote, services)
-
-
 def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: int) -> int:
     context = Context(inventory, limit)
     findings, validation = examine(context, set(context.checks), deep, timeout)
@@ -91,9 +82,12 @@ def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: in
     deploying = [name for name in prepared if repairs[name].deploying]
     # The built-in deploy, since a workspace's own may do more than repair.
     status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
-    failures |= on_each(
-        [name for name in prepared if repairs[name].restarts], lambda name: _restart(context, repairs[name])
-    )[1]
+    restarts = {
+        name: Restart(context.remotes[name], repairs[name].plan, repairs[name].restarts)
+        for name in prepared
+        if repairs[name].restarts
+    }
+    failures |= roll(context, validation.plan, restarts, one_change=False)
     status = report(failures) or status
     print(flush=True)
     return show_validation(context, deep=deep, timeout=timeout) or status

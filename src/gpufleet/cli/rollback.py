@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 
-from gpufleet.agent.actions import release
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context, report
+from gpufleet.cli.rolling import roll
 from gpufleet.errors import UsageError
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.build import make_plan
-from gpufleet.rollout.loop import Rolling, diagnosed
-from gpufleet.rollout.maintenance import STORED_STEP_SECONDS
+from gpufleet.rollout.moves import Rollback
 from gpufleet.rollout.snapshots import collect_settled
 from gpufleet.snapshot.host import Snapshot
 
@@ -68,12 +67,8 @@ def rollback(inventory: str, limit: str | None) -> int:
             "no host that the last deploy changed has a previous release", "Change the inventory, and deploy."
         )
 
-    def go_back(name: str, covered: list[str]) -> None:
-        with diagnosed(context.remotes[name], snapshots[name].layout):
-            context.remotes[name].run(release.go_back, STORED_STEP_SECONDS)(snapshots[name].layout, covered)
-
-    rolling = Rolling(make_plan(fleet, snapshots), context.remotes, due, go_back)
-    rolling.run(due)
-    if back := [name for name, failure in rolling.outcomes.items() if not failure]:
+    plan = make_plan(fleet, snapshots)
+    failures = roll(context, plan, {name: Rollback(context.remotes[name], plan[name]) for name in due})
+    if back := [name for name in due if name not in failures]:
         print(f"Rolled back: {host_ranges(back)}. Change the inventory back too, or the next deploy undoes this.")
-    return report({name: failure for name, failure in rolling.outcomes.items() if failure})
+    return report(failures)

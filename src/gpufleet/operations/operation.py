@@ -1,93 +1,158 @@
-"""Running gpufleet's steps as pyinfra operations."""
+"""Running a step as a pyinfra operation."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import cache
 from typing import Any
 
-from pyinfra.api import Host, State, operation
-from pyinfra.api.command import PyinfraCommand
-from pyinfra.api.exceptions import PyinfraError
-from pyinfra.context import ctx_host, ctx_state
+from pyinfra.api import FunctionCommand, Host, State, operation
 
 from gpufleet.agent.core.common import HostError
-from gpufleet.errors import PlanProblem
-from gpufleet.operations.deploy_context import Rollout, current_rollout
+from gpufleet.errors import UsageError
+from gpufleet.operations.deploy_context import context_for
 from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.plan.changes import Changes
 from gpufleet.text import printable
-from gpufleet.transport.remote import Remote
+from gpufleet.transport import compat_steps as compat
+from gpufleet.transport import leases
 
 logger = logging.getLogger("pyinfra")
 
 Work = Callable[[], None]
+Decide = Callable[["Step"], Work | None]
 
 
-def count_as_failed(host: Host, failure: HostError) -> None:
+def warn(host: Host, text: str) -> None:
+    for line in printable(text).splitlines():
+        host.log_styled(line, fg="yellow", log_func=logger.warning)
+
+
+def report_failure(host: Host, failure: HostError, fails_host: bool = True) -> None:
     for line in printable(str(failure)).splitlines():
         host.log_styled(line, fg="red", log_func=logger.error)
-    # Under --no-wait pyinfra would forget it, and exit 0.
-    host.state.failed_hosts.add(host)
+    compat.set_failed(host, fails_host)
 
 
-class _Work(PyinfraCommand):
-    """Unlike pyinfra's FunctionCommand, it shows a HostError without a traceback."""
+class Step:
+    """One of gpufleet's steps on the current host, with pyinfra's global arguments."""
 
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self.work = work
+    def __init__(self, title: str, arguments: Mapping[str, Any]) -> None:
+        self.host = compat.current_host()
+        if arguments.get("_run_once"):
+            with usage_errors_exit():
+                raise UsageError("gpufleet's steps take no _run_once\n  fix: Choose a host with --limit, or with _if.")
+        self.name, self.context = self.host.name, context_for(self.host, arguments)
+        self.deploy, self.remote = self.context.deploy, self.context.deploy.remotes[self.name]
+        self.is_target = self.name in self.deploy.targets
+        # The guard turns off the operations of a host in maintenance, which is there to be drained.
+        own = arguments if self.is_target else {"_if": [], **arguments}
+        # Asked once, since the first host to switch asks for all.
+        self.conditions: list[Callable[[], bool]] = [cache(one) for one in compat.conditions_of(self.host, own)]
+        self.arguments = {"name": title, **arguments, "_if": self.conditions}
 
-    def execute(self, state: State, host: Host, connector_arguments: Any) -> bool:
+    @property
+    def is_examined(self) -> bool:
+        """The host is to be changed, has a snapshot, and has not failed."""
+        return self.is_target and self.deploy.plan[self.name].snapshot is not None and not compat.has_failed(self.host)
+
+    @property
+    def changes(self) -> Changes:
+        return self.deploy.changes(self.name)
+
+    @property
+    def has_work(self) -> bool:
+        """As far as is known yet."""
+        return callable(self._decision)
+
+    def leased(self, work: Work) -> Work:
+        """That work, under the host's lease."""
+        snapshot = self.changes.snapshot
+
+        def lease_and_work() -> None:
+            leases.hold(self.remote, snapshot)
+            work()
+
+        return lease_and_work
+
+    def add(
+        self, decide: Decide, if_leaving: Decide | None = None, planned: bool = True, looks: bool = False
+    ) -> compat.Outcome:
+        """Add the operation. `decide` gives its work, or raises HostError to refuse the host.
+
+        `if_leaving` does so for a host in maintenance. Unless the step is `planned`, later steps examine the host
+        again. Work that only `looks` is no change unless it fails.
+        """
+        is_leaving = self.deploy.fleet.hosts[self.name].leaving
+        self._decide, self._looks = decide if self.is_target else if_leaving if is_leaving else None, looks
+        self._decision, self._basis = self._decided(), self.deploy.examinations[self.name]
+        if isinstance(self._decision, HostError):
+            self._refuse_early(self._decision)
+        outcome = _operation(self, **self.arguments)
+        if planned:
+            self.context.planned.add(outcome)
+        return outcome
+
+    def _decided(self) -> Work | HostError | None:
         try:
             with usage_errors_exit():
-                self.work()
+                return self._decide(self) if self._decide and not compat.has_failed(self.host) else None
         except HostError as failure:
-            count_as_failed(host, failure)
-            return False
-        host.state.failed_hosts.discard(host)  # after --retry
-        return True
+            return failure
+
+    def _refuse_early(self, failure: HostError) -> None:
+        """Before any host is changed, unless the step may not run, or what comes before it may yet put that right."""
+        if (
+            self.conditions
+            or self.arguments.get("_ignore_errors")
+            or (self.is_target and self.context.other_operations(self.name))
+        ):
+            if str(failure) not in self.context.doubts[self.name]:
+                self.context.doubts[self.name].add(str(failure))
+                warn(
+                    self.host, f"as the host is now, it would be refused. It is judged when its turn comes:\n{failure}"
+                )
+            return
+        report_failure(self.host, failure)
+        self._decision = None
+        if reason := compat.drop_host(self.host):
+            logger.error(f"--> Nothing was deployed. {reason}")
+            raise SystemExit(1)
+
+    def decision(self) -> Work | HostError | None:
+        """What there is to do, as the operations before this one have left the host."""
+        if self.is_target and compat.is_executing(self.host.state):
+            self.context.catch_up(self.name)
+        if self._basis != self.deploy.examinations[self.name]:
+            self._decision, self._basis = self._decided(), self.deploy.examinations[self.name]
+        return self._decision
+
+    def commands(self) -> Iterator[FunctionCommand]:
+        decision = self.decision()
+        if self._looks and callable(decision):
+            decision = _attempt(decision) if compat.is_executing(self.host.state) else None
+        if decision:
+            yield FunctionCommand(_execute, (decision,), {})
 
 
-@operation()
-def change(work: Work | None) -> Generator[PyinfraCommand, None, None]:
-    if work:
-        yield _Work(work)
-
-
-@operation()
-def observe(work: Work) -> Generator[PyinfraCommand, None, None]:
-    """Runs at every deploy, and counts as a change only if it fails."""
-    if ctx_state.get().is_executing:
-        try:
+def _attempt(work: Work) -> HostError | None:
+    try:
+        with usage_errors_exit():
             work()
-        except HostError as failure:
-            yield _Work(_raising(failure))
+    except HostError as failure:
+        return failure
+    return None
 
 
-def _raising(failure: HostError) -> Work:
-    def work() -> None:
-        raise failure
-
-    return work
-
-
-def current_target() -> tuple[Rollout, Remote, Changes] | None:
-    """None for a host that is left alone, or that has failed."""
-    host = ctx_host.get()
-    rollout = current_rollout()
-    if host.name not in rollout.targets or host in rollout.state.failed_hosts:
-        return None
-    if host.name in rollout.failures:
-        refuse(host, [rollout.failures[host.name]])
-        return None
-    return rollout, rollout.remotes[host.name], rollout.changes(host.name)
+def _execute(state: State, host: Host, decision: Work | HostError) -> bool:
+    """pyinfra takes False for a failure, and would show an exception with its traceback."""
+    failure = decision if isinstance(decision, HostError) else _attempt(decision)
+    if failure:
+        report_failure(host, failure, not compat.ignores_errors(host))
+    else:
+        compat.set_failed(host, False)  # after --retry
+    return not failure
 
 
-def refuse(host: Host, failures: list[HostError] | list[PlanProblem]) -> None:
-    for failure in failures:
-        count_as_failed(host, HostError(failure.message, failure.fix))
-    if failures:
-        try:
-            host.state.fail_hosts({host})
-        except PyinfraError as error:  # pyinfra would show it as a fault in this file
-            logger.error(f"--> Nothing was deployed. {error}")
-            raise SystemExit(1) from None
+@operation()
+def _operation(step: Step) -> Generator[FunctionCommand, None, None]:
+    yield from step.commands()

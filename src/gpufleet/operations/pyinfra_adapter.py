@@ -1,76 +1,112 @@
-"""The switches of one pyinfra run. pyinfra runs an operation host by host, so the first host to come does them all."""
+"""Feeding the rollout. pyinfra runs an operation host by host, so the first to come brings all that are ready."""
 
+import logging
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 
 from gevent.lock import Semaphore
+from pyinfra.api import State
 
-from gpufleet.agent.actions import release
-from gpufleet.operations.deploy_context import Rollout
-from gpufleet.plan.batches import waited_for
-from gpufleet.rollout.loop import Rolling, diagnosed
-from gpufleet.rollout.readiness import health_or_failure, preflight, wait_seconds
+from gpufleet.agent.core.common import HostError
+from gpufleet.operations.operation import Step
+from gpufleet.plan.batches import Schedule, waited_for
+from gpufleet.plan.model import Plan
+from gpufleet.rollout import firewall
+from gpufleet.rollout.loop import Rollout
+from gpufleet.rollout.moves import Switch
+from gpufleet.transport import compat_steps as compat
+from gpufleet.transport.remote import on_each
 
-STOP_SECONDS = 900
+logger = logging.getLogger("pyinfra")
 
 
-class Switching:
-    def __init__(self, rollout: Rollout) -> None:
-        self.rollout = rollout
-        self.due: list[str] = []
-        self._has_arrived: dict[str, Callable[[], bool]] = {}
-        self._turn = Semaphore()
+class SwitchQueue:
+    """Under --serial and --no-wait hosts arrive one by one, and one whose controller is still to come is put off."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.outcomes: dict[str, HostError | None] = {}
+        self.switched: set[str] = set()
+        self.put_off: set[str] = set()
+        self._steps: dict[str, Step] = {}
+        self._before: dict[str, list[compat.Outcome]] = {}
         self._unawaited: list[str] = []
+        self._rollout: Rollout | None = None
+        self._turn = Semaphore()
 
-    def expect(self, name: str, due: bool) -> None:
-        """Call it where the switch stands in the deploy."""
-        state = self.rollout.state
-        earlier = [op.operation_meta for op in state.ops[state.inventory.get_host(name)].values()]
-        self._has_arrived[name] = lambda: all(meta.is_complete() for meta in earlier)
-        if due:
-            self.due.append(name)
-
-    @cached_property
-    def rolling(self) -> Rolling:
-        return Rolling(self.rollout.plan, self.rollout.remotes, self.due, self._switch)
+    def expect(self, step: Step) -> None:
+        """Call it just before the step is added."""
+        self._steps[step.name], self._before[step.name] = step, compat.operations_of(step.host)
 
     @property
     def has_failed(self) -> bool:
-        return any(self.rolling.outcomes.values())
+        return any(self.outcomes.values())
 
     def _coming(self) -> set[str]:
-        """Under --serial and --no-wait, the hosts that have yet to get this far."""
-        failed = {host.name for host in self.rollout.state.failed_hosts}
-        self._has_arrived = {name: has_arrived for name, has_arrived in self._has_arrived.items() if not has_arrived()}
-        return set(self._has_arrived) - failed
+        """The hosts that have yet to get as far as their switch."""
+        self._before = {name: ops for name, ops in self._before.items() if not all(op.is_complete() for op in ops)}
+        return set(self._before) - compat.failed_hosts(self.state)
+
+    def _take_ready(self) -> dict[str, Step]:
+        """Take the steps that can run now off the queue, and return those with work to do."""
+        coming = self._coming()
+        out = coming | compat.failed_hosts(self.state)
+        names = [
+            name
+            for name, one in self._steps.items()
+            if name not in out and not waited_for(one.deploy.plan, name) & coming
+        ]
+        steps = [self._steps.pop(name) for name in names]
+        wanted = [one for one in steps if all(compat.holds_for(one.host, test) for test in one.conditions)]
+        return {one.name: one for one in wanted if callable(one.decision())}
+
+    def _rollout_for(self, ready: dict[str, Step]) -> Rollout:
+        """Batches and the budget are shares of all hosts that change, also of those that are still to come."""
+        if self._rollout is None:
+            deploy, failed = next(iter(ready.values())).deploy, compat.failed_hosts(self.state)
+            later = [name for name, one in self._steps.items() if name not in failed and one.has_work]
+            schedule = Schedule(deploy.plan, [*ready, *later])
+            self._rollout = Rollout(schedule, deploy.remotes, lambda line: logger.info(f"    {line}"))
+        return self._rollout
 
     def advance(self) -> None:
-        """Switch the hosts that are prepared, but for those whose controller is still to come."""
+        """Switch the hosts that are ready."""
         with self._turn:
-            plan, coming = self.rollout.plan, self._coming()
-            out = {*coming, *self.rolling.outcomes, *(host.name for host in self.rollout.state.failed_hosts)}
-            due = set(self.due) - out
-            ready = [name for name in plan if name in due and not waited_for(plan, name) & coming]
-            # A canary that restarts nothing would prove nothing.
-            self.rolling.run(sorted(ready, key=lambda name: not self.rollout.changes(name).starts))
+            ready = self._take_ready()
+            failures = on_each(ready, lambda name: firewall.widen(ready[name].remote, ready[name].changes))[1]
+            self.outcomes |= {name: failures.get(name) for name in ready}
+            due = {name: one for name, one in ready.items() if name not in failures and one.changes.release_is_due}
+            if due:
+                rollout = self._rollout_for(due)
+                # A canary that restarts nothing would prove nothing.
+                order = sorted(
+                    (name for name in rollout.schedule.plan if name in due),
+                    key=lambda name: not due[name].changes.starts,
+                )
+                rollout.run({name: Switch(due[name].deploy, name) for name in order})
+                self.outcomes |= rollout.outcomes
+                self.switched |= set(due)
+            for name, failure in on_each(ready, lambda name: self._narrow(ready[name]))[1].items():
+                self.outcomes[name] = failure
 
-    def ready_to_wait(self, name: str) -> list[str]:
+    def _narrow(self, step: Step) -> None:
+        if not self.outcomes[step.name]:
+            firewall.narrow(step.remote, step.changes, self.has_failed)
+
+    def take_unreported(self) -> list[tuple[str, HostError]]:
+        """The failures of switches that were put off, and whose own operations have ended."""
+        failures = [(name, failure) for name in sorted(self.put_off) if (failure := self.outcomes.get(name))]
+        self.put_off -= self.outcomes.keys()
+        return failures
+
+    def ready_to_wait(self, plan: Plan, name: str) -> list[str]:
         """The hosts that no switch has tried. One whose controller is still to come is put off until that."""
         self.advance()
-        self._unawaited += [name] if name not in self.due else []
+        self._unawaited.append(name)
         coming = self._coming()
-        ready = [host for host in self._unawaited if not waited_for(self.rollout.plan, host) & coming]
+        ready = [host for host in self._unawaited if not waited_for(plan, host) & coming]
         self._unawaited = [host for host in self._unawaited if host not in ready]
-        return ready
+        return [host for host in ready if host not in self.switched and not self.outcomes.get(host)]
 
-    def _switch(self, name: str, covered: list[str]) -> None:
-        remote, changes = self.rollout.remotes[name], self.rollout.changes(name)
-        layout, services = changes.snapshot.layout, changes.plan.services
-        preflight(remote, [service for service in services if service.name in changes.starts])
-        health = health_or_failure(services)
-        draining = max((one["drain"]["timeout"] for one in health.values() if one["drain"]), default=0)
-        seconds = STOP_SECONDS + 4 * (wait_seconds(health) + draining)  # two groups of services, there and back
-        wanted, secrets = self.rollout.release_for(name), self.rollout.fleet.service_secrets(name)
-        assert wanted
-        with diagnosed(remote, layout):
-            remote.run(release.switch, seconds)(layout, wanted, health, secrets, covered, self.rollout.began)
+
+queue_of: Callable[[State], SwitchQueue] = cache(SwitchQueue)

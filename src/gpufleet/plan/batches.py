@@ -17,7 +17,7 @@ def _strictest(shares: Iterable[str], total: int) -> int:
 
 
 def _serving_hosts(plan: Plan, switched: Collection[str] = ()) -> dict[str, set[str]]:
-    """By pool."""
+    """The hosts that serve each pool."""
     found = defaultdict(set)
     for name, host in plan.items():
         for service in host.services:
@@ -50,8 +50,10 @@ def _next_batch(names: list[str], size: int, pools: dict[str, set[str]]) -> list
 
 
 class Schedule:
-    def __init__(self, plan: Plan, names: list[str]) -> None:
-        self.plan = plan
+    """`one_change` is false where each host has a change of its own, so that one's failure says nothing of the next."""
+
+    def __init__(self, plan: Plan, names: list[str], one_change: bool = True) -> None:
+        self.plan, self.one_change = plan, one_change
         settings = [plan[name].host.settings for name in names]
         self.size = _strictest([one.rollout_batch for one in settings] or ["1"], len(names))
         self.budget = _strictest([one.rollout_failures for one in settings] or ["0"], len(names))
@@ -62,7 +64,7 @@ class Schedule:
 
     @property
     def _lacks_canary(self) -> bool:
-        return self.needed.issuperset(self.done)
+        return self.one_change and self.needed.issuperset(self.done)
 
     def batches(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
         """Each with its role. Record one before taking the next."""
@@ -88,6 +90,6 @@ class Schedule:
             self.halted = f"{', '.join(failed)} failed, which others need"
         elif failed and self._lacks_canary:
             self.halted = f"the canary, {batch[0]}, failed"
-        elif len(self.failed) > self.budget:
+        elif self.one_change and len(self.failed) > self.budget:
             self.halted = f"{len(self.failed)} failed, and rollout_failures allows {self.budget}"
         self.done += [name for name in batch if name not in failed]

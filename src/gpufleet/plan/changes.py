@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import human_size
-from gpufleet.agent.core.drift import reasons_to_start
+from gpufleet.agent.core.drift import reasons_to_reload, reasons_to_start
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.batches import waited_for
 from gpufleet.plan.firewall import firewall_problems, shuts_out
@@ -62,8 +62,6 @@ class Changes:
     snapshot: Snapshot
     stack: StackPlan
     workspace: Path
-    is_settled: bool = False
-    """A deploy has a step that sees to its records already."""
 
     @classmethod
     def of(cls, plan: HostPlan, workspace: Path) -> "Changes | None":
@@ -126,6 +124,17 @@ class Changes:
         entries = self.plan.release["services"] if self.plan.release else []
         return {entry["name"]: why for entry in entries if (why := reasons_to_start(entry, seen.get(entry["name"])))}
 
+    @cached_property
+    def reloads(self) -> dict[str, list[str]]:
+        """The services that go on running and read some files again, each with its reasons."""
+        entries = self.plan.release["services"] if self.plan.release else []
+        return {
+            one["name"]: why
+            for one in entries
+            if "reload" in one and one["name"] not in self.starts
+            if (why := reasons_to_reload(one, self.snapshot.services[one["name"]].to_json()))
+        }
+
     @property
     def removals(self) -> list[str]:
         planned = {service.name for service in self.plan.services}
@@ -136,7 +145,7 @@ class Changes:
         """It is due too if it is current, but was never seen to come up."""
         present = {self.snapshot.release.id if self.snapshot.release else None, self.snapshot.history.good}
         differs = self.plan.release and (present != {self.plan.release["id"]} or self.snapshot.state.damaged("release"))
-        return bool(self.starts or self.removals or differs)
+        return bool(self.starts or self.reloads or self.removals or differs)
 
     @property
     def records_are_due(self) -> bool:
@@ -284,5 +293,6 @@ class Changes:
         for name, reasons in self.starts.items():
             running = name in self.snapshot.services and self.snapshot.services[name].pid
             yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"
-        if self.release_is_due and not (self.starts or self.removals or self.stack_is_due):
+        yield from (f"reload {name}: {'; '.join(reasons)}" for name, reasons in self.reloads.items())
+        if self.release_is_due and not (self.starts or self.reloads or self.removals or self.stack_is_due):
             yield "write a new release, and restart nothing"

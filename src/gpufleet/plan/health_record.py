@@ -1,21 +1,27 @@
 """The record of how a release's services are tried and drained."""
 
-from gpufleet.agent.protocol.releases import Health
+from gpufleet.agent.protocol.releases import Health, ServiceHealth
 from gpufleet.services.base import PlannedService
 
 
-def health_of(services: list[PlannedService]) -> Health:
-    """How each is tried and drained. It is stored with the release, so that a rollback needs no inventory."""
+def _health(service: PlannedService) -> ServiceHealth:
+    spec, drain = service.spec, service.spec.drain_action(service)
+    ready = [trial for trial in spec.readiness_probes(service) if trial.on == service.host]
     return {
-        one.name: {
-            "ready": {str(index): trial.to_json() for index, trial in enumerate(one.spec.readiness_probes(one))},
-            "start_timeout": one.spec.start_timeout,
-            "retry_line": one.spec.retry_line,
-            "drain": drain.to_json() if (drain := one.spec.drain_action(one)) else None,
-            "pools": one.spec.pools(one),
-            "secrets": list(one.spec.secrets()),
-            "commits": {ref.label: pin.commit for ref, pin in one.pins.items() if pin.commit},
-            "open_ports": one.spec.unauthenticated_ports(one),
-        }
-        for one in services
+        "ready": {str(index): trial.to_json() for index, trial in enumerate(ready)},
+        "start_timeout": spec.start_timeout,
+        "retry_line": spec.retry_line,
+        "drain": drain.to_json() if drain and drain.on == service.host else None,
+        "pools": spec.pools(service),
+        "secrets": list(spec.secrets()),
+        "commits": {ref.label: pin.commit for ref, pin in service.pins.items() if pin.commit},
+        "open_ports": spec.unauthenticated_ports(service),
     }
+
+
+def health_of(services: list[PlannedService]) -> Health:
+    """What their own host does for them. It is stored with the release, so that a rollback needs no inventory.
+
+    The trials that name another host are the rollout's to make.
+    """
+    return {service.name: _health(service) for service in services}

@@ -1,61 +1,59 @@
-"""Changing hosts a few at a time."""
+"""The one loop by which deploy, rollback, restart and repair move services."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
-from gpufleet.agent.actions import release
 from gpufleet.agent.core.common import HostError
-from gpufleet.agent.core.layout import Layout
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.batches import Schedule
-from gpufleet.plan.model import Plan
-from gpufleet.rollout.readiness import diagnosed_failure
-from gpufleet.transport import leases
+from gpufleet.rollout import readiness, traffic
+from gpufleet.rollout.moves import Move
 from gpufleet.transport.remote import Remote, on_each
-from gpufleet.transport.reply import StepFailed
-
-logger = logging.getLogger("pyinfra")
-
-LOG_SECONDS = 60
 
 
-@contextmanager
-def diagnosed(remote: Remote, layout: Layout) -> Iterator[None]:
-    """Around a switch of the agent. If it fails, add the causes that the services' logs show."""
-    try:
-        yield
-    except StepFailed as failure:
-        raise diagnosed_failure(failure.reason, remote.call(release.failed_logs, LOG_SECONDS)(layout)) from None
+class Rollout:
+    """`remotes` has every host, since a service's trials may name any."""
 
-
-class Rolling:
-    """`work(name, covered)` changes one host. `covered` has the pools that other hosts keep serving meanwhile."""
-
-    def __init__(self, plan: Plan, remotes: Mapping[str, Remote], names: list[str], work: Callable[..., None]) -> None:
-        self.schedule, self.remotes, self.work = Schedule(plan, names), remotes, work
+    def __init__(self, schedule: Schedule, remotes: Mapping[str, Remote], announce: Callable[[str], None]) -> None:
+        self.schedule, self.remotes, self.announce = schedule, remotes, announce
         self.outcomes: dict[str, HostError | None] = {}
 
-    def _lock(self, name: str) -> None:
-        snapshot = self.schedule.plan[name].snapshot
-        assert snapshot
-        leases.hold(self.remotes[name], snapshot)
+    @property
+    def failures(self) -> dict[str, HostError]:
+        return {name: failure for name, failure in self.outcomes.items() if failure}
 
-    def run(self, names: list[str]) -> None:
+    def run(self, moves: Mapping[str, Move]) -> None:
+        """Move those hosts, a batch at a time. Further hosts may follow, under the same canary and budget."""
         # All before the first switch, or a second deploy could take down the hosts that cover for this one's.
-        unlocked = on_each(names, self._lock)[1]
+        taken = on_each(moves, lambda name: moves[name].lease())[1]
 
-        def work(name: str, covered: list[str]) -> None:
-            if name in unlocked:
-                raise unlocked[name]
-            self.work(name, covered)
+        def move(name: str, covered: list[str]) -> None:
+            if name in taken:
+                raise taken[name]
+            self._move(moves[name], covered)
 
-        for role, batch in self.schedule.batches(names):
-            if len(names) > 1:
-                logger.info(f"    Switching {host_ranges(batch)} ({role})")
-            failures = on_each(batch, partial(work, covered=self.schedule.covered(batch)))[1]
+        for role, batch in self.schedule.batches(list(moves)):
+            if len(moves) > 1:
+                self.announce(f"Switching {host_ranges(batch)} ({role})")
+            failures = on_each(batch, partial(move, covered=self.schedule.covered(batch)))[1]
             self.schedule.record(batch, failures)
             self.outcomes |= {name: failures.get(name) for name in batch}
-        passed_over = HostError(f"it was not switched: {self.schedule.halted}", "Fix that, and run it again.")
-        self.outcomes |= {name: passed_over for name in names if name not in self.outcomes}
+        passed_over = HostError(f"the host was not switched: {self.schedule.halted}", "Fix that, and run it again.")
+        self.outcomes |= {name: passed_over for name in moves if name not in self.outcomes}
+
+    def _move(self, move: Move, covered: list[str]) -> None:
+        move.preflight(self.remotes)
+        try:
+            traffic.take_out(self.remotes, move.running, covered)
+            traffic.drain(self.remotes, move.running, covered)
+            move.activate(covered)  # the host drains and verifies too, and goes back by itself
+            try:
+                readiness.verify_from_other_hosts(self.remotes, move.verified)
+            except HostError as failure:
+                raise move.undo(failure, covered) from None
+        except HostError:
+            with suppress(HostError):  # the first failure is the one to report
+                traffic.put_back(self.remotes, move.services)
+            raise
+        traffic.put_back(self.remotes, move.services)

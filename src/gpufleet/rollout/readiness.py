@@ -1,19 +1,21 @@
 """Trying services before their start, and waiting until they answer after it."""
 
+import time
 from collections.abc import Mapping
 
-from gpufleet.agent import trials as agent_trials
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.protocol.releases import Health
 from gpufleet.agent.trials import readiness
 from gpufleet.diagnosis import diagnose_text
 from gpufleet.plan.health_record import health_of
+from gpufleet.rollout.trials import first_error
 from gpufleet.services.base import PlannedService
 from gpufleet.settings import Invalid
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.reply import StepFailed
 
 UPSTREAM_ATTEMPTS = 3
+RETRY_SECONDS = 1
 
 
 def health_or_failure(services: list[PlannedService]) -> Health:
@@ -38,37 +40,48 @@ def diagnosed_failure(message: str, logs: Mapping[str, str]) -> HostError:
     return HostError("\n".join([message, *lines]), " ".join(dict.fromkeys(one.fix for one in causes.values())))
 
 
-def wait_until_ready(remote: Remote, services: list[PlannedService]) -> None:
+def wait_until_ready(remotes: Mapping[str, Remote], services: list[PlannedService]) -> None:
+    """Wait for one host's services that no switch has tried."""
     if not services:
         return
-    health, layout = health_or_failure(services), services[0].layout
+    health, remote, layout = health_or_failure(services), remotes[services[0].host], services[0].layout
     try:
         remote.run(readiness.wait, wait_seconds(health))(layout=layout, wanted=health)
     except StepFailed as failure:
         logs = remote.call(readiness.logs_of_unready, round_seconds(health))(layout=layout, wanted=health)
         raise diagnosed_failure(failure.message, logs) from None
+    verify_from_other_hosts(remotes, services)
 
 
-def _reach_upstreams(remote: Remote, services: list[PlannedService]) -> None:
+def verify_from_other_hosts(remotes: Mapping[str, Remote], services: list[PlannedService]) -> None:
+    """Make the readiness probes that name another host, until they pass or the service's `start_timeout` is over."""
+    began = time.monotonic()
+    for service in services:
+        for probe in (probe for probe in service.spec.readiness_probes(service) if probe.on != service.host):
+            while error := first_error(remotes, [probe]):
+                if time.monotonic() - began > service.spec.start_timeout:
+                    late = f"after {service.spec.start_timeout} s (`start_timeout`)"
+                    fix = f"Let {probe.on} reach {service.url}, and run it again."
+                    raise HostError(f"{service.name} does not answer {probe.on} {late}: {error}", fix)
+                time.sleep(RETRY_SECONDS)
+
+
+def _reach_upstreams(remotes: Mapping[str, Remote], services: list[PlannedService]) -> None:
     """Without them, neither the new release nor the old one would come up. Those that start now cannot be asked yet."""
     needs = {peer: one for one in services for peer in one.spec.depends_on(one.upstreams) if peer not in services}
     for peer, service in needs.items():
-        trials = {str(index): trial.to_json() for index, trial in enumerate(peer.spec.readiness_probes(peer))}
-        seconds = round_seconds({"": {"ready": trials, "start_timeout": 0, "retry_line": None}})
+        probes = [probe for probe in peer.spec.readiness_probes(peer) if probe.on == peer.host]
         for _ in range(UPSTREAM_ATTEMPTS):
-            results = remote.call(agent_trials.run, seconds)(trials=trials).values()
-            if not (error := next(filter(None, (result["error"] for result in results)), None)):
+            if not (error := first_error(remotes, probes, on=service.host)):
                 break
         else:
             message = f"{service.name} needs {peer.label}, which does not answer: {error}"
             raise HostError(message, f"Bring that back, or deploy {peer.host} first. No service was touched.")
 
 
-def preflight(remote: Remote, services: list[PlannedService]) -> None:
-    """Of the services that are about to start."""
-    _reach_upstreams(remote, services)
+def preflight(remotes: Mapping[str, Remote], services: list[PlannedService]) -> None:
+    """Try what the services that are about to start will need."""
+    _reach_upstreams(remotes, services)
     for service in services:
-        for trial in service.spec.preflight_trials(service):
-            result = remote.call(agent_trials.run, 2 * trial.timeout)(trials={"only": trial.to_json()})["only"]
-            if result["error"]:
-                raise HostError(f"{service.name}: {result['error']}", "Correct the inventory. No service was touched.")
+        if error := first_error(remotes, service.spec.preflight_trials(service)):
+            raise HostError(f"{service.name}: {error}", "Correct the inventory. No service was touched.")

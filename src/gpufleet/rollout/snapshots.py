@@ -11,8 +11,6 @@ from gpufleet.transport.snapshots import PROBE_SECONDS, collect_snapshots
 
 # More than a validation gives: a host that is being deployed to is often busy.
 PATIENT_SECONDS = 2 * PROBE_SECONDS
-
-
 ORPHAN_SECONDS = 3600
 
 

@@ -1,6 +1,7 @@
-"""Holding hosts' locks for as long as a command runs."""
+"""Holding hosts' leases for as long as a command runs."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import gevent
 
@@ -16,7 +17,8 @@ from gpufleet.transport.remote import Remote, on_each
 RESERVE_SECONDS = 60
 RELEASE_SECONDS = 5
 
-_held: dict[str, tuple[Remote, Layout, gevent.Greenlet]] = {}
+# By host and prefix: a step with its own _sudo may have another prefix than the rest.
+_held: dict[tuple[str, Path], tuple[Remote, Layout, gevent.Greenlet]] = {}
 
 
 def _renew(remote: Remote, layout: Layout) -> None:
@@ -28,16 +30,17 @@ def _renew(remote: Remote, layout: Layout) -> None:
 
 
 def hold(remote: Remote, snapshot: Snapshot, again: bool = False) -> None:
-    """`again` is for after a reboot or a child deploy, which end the session that the lock lives by."""
-    name, layout, state = remote.host.name, snapshot.layout, snapshot.state
+    """`again` is for after a reboot or a child deploy, which end the session that the lease lives by."""
+    layout, state = snapshot.layout, snapshot.state
+    key = remote.name, layout.prefix
     if state.refusal or "state" in snapshot.errors:
         raise HostError(*state.refusal or (f"its records could not be read: {snapshot.errors['state']}",))
-    if again or name not in _held:
+    if again or key not in _held:
         remote.run(claim.reserve, RESERVE_SECONDS)(
             layout=layout, claim=state.claim.model_dump() if state.claim else None
         )
-    if name not in _held:
-        _held[name] = (remote, layout, gevent.spawn(_renew, remote, layout))
+    if key not in _held:
+        _held[key] = (remote, layout, gevent.spawn(_renew, remote, layout))
 
 
 def any_held() -> bool:
@@ -45,12 +48,12 @@ def any_held() -> bool:
 
 
 def _release(name: str) -> None:
-    remote, layout, renewing = _held.pop(name)
-    renewing.kill()
-    if remote.is_up and not INHERITED:
-        remote.call(lease.give_up, RELEASE_SECONDS)(layout=layout)
+    for remote, layout, renewing in [_held.pop(key) for key in list(_held) if key[0] == name]:
+        renewing.kill()
+        if remote.is_up and not INHERITED:
+            remote.call(lease.give_up, RELEASE_SECONDS)(layout=layout)
 
 
 def release(*names: str) -> None:
-    """Of those hosts, or of all. One that fails ends with its session anyway."""
-    on_each([name for name in names or _held if name in _held], _release)
+    """Give up the leases of those hosts, or of all. One that cannot be given up ends with its session anyway."""
+    on_each({name for name, _ in _held if not names or name in names}, _release)

@@ -12,7 +12,7 @@ from ..core import history, records
 from ..core.common import HostError, say
 from ..core.disk import delete, read_text
 from ..core.drafts import Draft, provide_spares, sync_folder
-from ..core.drift import reasons_to_start
+from ..core.drift import reasons_to_reload, reasons_to_start
 from ..core.fingerprint import RECORD
 from ..core.layout import HEALTH, RELEASE, Layout
 from ..core.prefix import owner
@@ -39,11 +39,10 @@ def drain(health: Health, names: list[str]) -> None:
 class Switch:
     """Only services that differ are touched. They are judged as they are now, so an interrupted switch can be rerun."""
 
+    changes_files = True
+
     def __init__(self, layout: Layout, release: Release, health: Health, secrets: Secrets) -> None:
         self.layout, self.release, self.health, self.secrets = layout, release, health, secrets
-        for stack in history.stacks_of(release):
-            if not (layout.stacks / stack / RECORD).exists():
-                raise HostError(f"the stack {stack} is not on the host", "Deploy again.")
         self.wanted = {service["name"]: service for service in release["services"]}
         self.before = history.services(layout)
         self.running_health = {**health, **history.health_of(layout.current)}
@@ -54,38 +53,46 @@ class Switch:
                 seen["files"] = dict(self.wanted[name]["files"])
         reasons = {name: reasons_to_start(service, self.seen.get(name)) for name, service in self.wanted.items()}
         self.due = {name: why for name, why in reasons.items() if why}
+        self.reloads = {
+            name: why
+            for name, service in self.wanted.items()
+            if name not in self.due and (why := reasons_to_reload(service, self.seen[name]))
+        }
         # By service, or under None for the release's own files.
         self._drafts: dict[str | None, list[Draft]] = defaultdict(list)
         self._spares: list[Path] = []
 
     def stage(self, going_back: bool) -> None:
         """Write and sync all that the switch needs, and stop nothing. Only the way back may use up the spare files."""
-        layout, folder = self.layout, self.layout.releases / self.release["id"]
-        self._spares = layout.spares if going_back else []
+        self._spares = self.layout.spares if going_back else []
         try:
             if not going_back:
                 self._provide_for_the_way_back()
-            self._draft(
-                None, folder / RELEASE, records.RELEASE.text(self.release, 2 if "stacks" in self.release else 1)
-            )
-            for service in self.release["services"]:
-                for name, text in service["files"].items():
-                    self._draft(None, folder / "services" / service["name"] / name, text)
-            for name, text in self.release.get("programs", {}).items():
-                self._draft(None, folder / name, text, 0o755)
-            if all("secrets" in one for one in self.health.values()):  # and so not the default of a release without
-                self._draft(None, folder / HEALTH, records.HEALTH.text({"services": self.health}))
-            for name in self.due:
-                self._stage_service(self.wanted[name])
-            stacks = {"stack": self.release["stack"], "tools": self.release.get("tools")}
-            links = {folder / name: f"../../stacks/{stack}" for name, stack in stacks.items() if stack}
-            links[layout.current] = f"releases/{folder.name}"
-            for link, target in links.items():
-                if not link.is_symlink() or os.readlink(link) != target:
-                    self._drafts[None].append(Draft(link, self._spares).link(target))
+            self._write_drafts()
         except BaseException:
             self.discard()
             raise
+
+    def _write_drafts(self) -> None:
+        release, folder = self.release, self.layout.releases / self.release["id"]
+        for stack in history.stacks_of(release):
+            if not (self.layout.stacks / stack / RECORD).exists():
+                raise HostError(f"the stack {stack} is not on the host", "Deploy again.")
+        self._draft(None, folder / RELEASE, records.RELEASE.text(release, 2 if "stacks" in release else 1))
+        for service in release["services"]:
+            for name, text in service["files"].items():
+                self._draft(None, folder / "services" / service["name"] / name, text)
+        for name, text in release.get("programs", {}).items():
+            self._draft(None, folder / name, text, 0o755)
+        if all("secrets" in one for one in self.health.values()):  # and so not the default of a release without
+            self._draft(None, folder / HEALTH, records.HEALTH.text({"services": self.health}))
+        for name in self.due:
+            self._stage_service(self.wanted[name])
+        stacks = {"stack": release["stack"], "tools": release.get("tools")}
+        links = {folder / name: f"../../stacks/{stack}" for name, stack in stacks.items() if stack}
+        for link, target in {**links, self.layout.current: f"releases/{folder.name}"}.items():
+            if not link.is_symlink() or os.readlink(link) != target:
+                self._drafts[None].append(Draft(link, self._spares).link(target))
 
     def _provide_for_the_way_back(self) -> None:
         """For each service a definition, a secret and two records of its start, and some for the host's own records."""
@@ -126,6 +133,7 @@ class Switch:
             self._stop([name for name in leaving if name not in later])
             self._commit(None)
             self._start([name for name in self.due if name not in later])
+            self._reload()
             Supervisor(self.layout).quit_if_idle()
             first = {name: one for name, one in self.health.items() if name not in later}
             readiness.wait(self.layout, first, give_up_early)
@@ -176,7 +184,7 @@ class Switch:
                 delete(self.layout.draining(name))
             elif holder.name != self.wanted[name]["manager"]:
                 holder.remove(name)
-            else:  # after a loss of power, its old unit must not start on the new files
+            elif self.changes_files:  # after a loss of power, its old unit must not start on the new files
                 holder.disable(name)
 
     def _start(self, names: list[str]) -> None:
@@ -184,3 +192,26 @@ class Switch:
             say(f"starting {name}: {'; '.join(self.due[name])}")
             self._commit(name)
             lifecycle.start(self.layout, self.wanted[name])
+
+    def _reload(self) -> None:
+        for name, reasons in self.reloads.items():
+            say(f"reloading {name}: {'; '.join(reasons)}")
+            if pid := self.seen[name]["pid"]:
+                lifecycle.reload(self.layout, self.wanted[name], pid)
+
+
+class Restart(Switch):
+    """A switch of some services to the release that they have. Their files and the other services stay as they are."""
+
+    changes_files = False
+
+    def __init__(self, layout: Layout, release: Release, names: list[str]) -> None:
+        health = history.health_or_default(layout, release)
+        super().__init__(layout, release, {name: one for name, one in health.items() if name in names}, {})
+        self.seen = {name: seen for name, seen in self.seen.items() if name in names}
+        self.due = {name: ["a restart was asked for"] for name in self.wanted if name in names}
+        self.reloads = {}
+
+    def _write_drafts(self) -> None:
+        for name in self.due:
+            self._stage_service(self.wanted[name])

@@ -1,4 +1,4 @@
-"""Starting and stopping the services of the current release."""
+"""Starting, reloading and stopping the services of the current release."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Iterable
 
 from ..core import history, records
-from ..core.common import HostError, say
-from ..core.disk import delete, read_text, write_text
+from ..core.common import run, say
+from ..core.disk import delete, write_text
 from ..core.drafts import FULL
 from ..core.layout import Layout
-from ..core.lease import flocked
 from ..core.prefix import owner
 from ..core.supervisor import Supervisor
 from ..probe.services import last_start, manager, observe
 
 if TYPE_CHECKING:
     from ..protocol.releases import ServiceEntry
+
+RELOAD_SECONDS = 60
 
 
 def _hand_over(work: Path, ids: tuple[int, int]) -> None:
@@ -52,8 +53,19 @@ def start(layout: Layout, service: ServiceEntry) -> None:
     delete(layout.draining(service["name"]))
     began = time.time()
     manager(layout, service["manager"]).start(service["name"])
+    _note(layout, service, began)
+
+
+def reload(layout: Layout, service: ServiceEntry, pid: int) -> None:
+    """Make a running service read its reloadable files, once they are in place."""
+    name, env = service["name"], {**service["env"], "MAINPID": str(pid)}
+    run(service["reload"]["command"], RELOAD_SECONDS, label=f"reloading {name}", env=env, found=True, user=layout.user)
+    _note(layout, service, last_start(layout, name)["time"])
+
+
+def _note(layout: Layout, service: ServiceEntry, began: float) -> None:
     try:
-        history.note_start(layout, service["digest"], service["name"], began)
+        history.note_start(layout, service, began)
     except OSError as error:  # the old record at worst makes the next deploy restart it
         if error.errno not in FULL:
             raise
@@ -65,23 +77,6 @@ def outdate(layout: Layout, names: Iterable[str]) -> None:
         record = last_start(layout, name)
         if record.get("digest"):
             write_text(layout.started(name), records.STARTED.text({**record, "outdated": True}))
-
-
-def restart(layout: Layout, names: list[str]) -> None:
-    with flocked(layout):
-        seen, released = observe(layout), history.services(layout)
-        for name in set(names) - set(released):
-            raise HostError(f"the current release cannot be read, or has no {name}", "Run `invoke repair`, or deploy.")
-        for name, service in released.items():
-            if name in names:
-                say(f"restarting {name}")
-                prepare(layout, service)
-                definition = manager(layout, service["manager"]).definition(name)
-                if read_text(definition) != service["definition"]:
-                    write_text(definition, service["definition"], spares=layout.spares)
-                if name in seen:
-                    manager(layout, seen[name]["manager"]).stop(name)
-                start(layout, service)
 
 
 def stop_all(layout: Layout) -> None:

@@ -1,4 +1,4 @@
-"""Making a release current, going back to the one before it, and taking a host out."""
+"""Making a release current, going back to the one before it, restarting, and taking a host out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..core.prefix import distrust, is_installed
 from ..probe import logs, services
 from ..trials.readiness import Unready
 from . import firewall, lifecycle, removal
-from .activate import Switch, drain
+from .activate import Restart, Switch, drain
 from .claim import holding
 
 if TYPE_CHECKING:
@@ -103,6 +103,20 @@ def go_back(layout: Layout, covered: list[str]) -> None:
         if not unfinished:
             history.write(layout, {**before, "good": release["id"], "previous": None})
         say(f"release {release['id']} answers again")
+
+
+def restart(layout: Layout, names: list[str], covered: list[str]) -> None:
+    """Drain those services, start them again as they were deployed, and wait until they answer."""
+    with flocked(layout):
+        run_to_the_end()
+        release = history.release(layout, layout.current.resolve().name)
+        missing = ", ".join(sorted(set(names) - set(history.services(layout))))
+        if release is None or missing:
+            raise HostError(
+                f"the current release cannot be read, or has no {missing}", "Run `invoke repair`, or deploy."
+            )
+        again = Restart(layout, release, names)
+        _try(layout, again, covered, release["id"], going_back=True)
 
 
 def failed_logs(layout: Layout) -> dict[str, str]:

@@ -26,7 +26,7 @@ def fix(layout: Layout) -> None:
             elif part == "history":
                 history.write(layout, history.read(layout))
             elif part == "start":
-                history.note_start(layout, history.services(layout)[path.stem]["digest"], path.stem)
+                history.note_start(layout, history.services(layout)[path.stem])
             elif part == "previous release":
                 say("there is no previous release to go back to now")
                 history.write(layout, {**history.read(layout), "good": layout.current.resolve().name, "previous": None})

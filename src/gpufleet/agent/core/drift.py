@@ -4,17 +4,39 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .disk import digest_of
+
 if TYPE_CHECKING:
     from ..protocol.releases import SeenService, ServiceEntry
 
 PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
 
 
+def _reloadable(service: ServiceEntry) -> dict[str, str]:
+    return {name: service["files"][name] for name in service["reload"]["files"]} if "reload" in service else {}
+
+
+def reloadable_digest(service: ServiceEntry) -> str | None:
+    """Of the files that the service reads again without a restart, if it has any."""
+    return digest_of(_reloadable(service)) if "reload" in service else None
+
+
+def reasons_to_reload(wanted: ServiceEntry, seen: SeenService) -> list[str]:
+    if "reload" in wanted and seen["loaded"] != reloadable_digest(wanted):
+        return [f"its {' or '.join(wanted['reload']['files'])} has changed"]
+    return [f"{name} was edited" for name, text in _reloadable(wanted).items() if seen["files"].get(name) != text]
+
+
 def changed_settings(wanted: ServiceEntry, seen: SeenService) -> list[str]:
-    """Differences that a deploy puts right."""
+    """Differences that a deploy puts right, by a restart or by a reload."""
+    return _reasons_to_restart(wanted, seen) or reasons_to_reload(wanted, seen)
+
+
+def _reasons_to_restart(wanted: ServiceEntry, seen: SeenService) -> list[str]:
     if seen["digest"] != wanted["digest"] or seen["manager"] != wanted["manager"]:
         return ["its settings have changed"]
-    reasons = [f"{name} was edited" for name, text in wanted["files"].items() if seen["files"].get(name) != text]
+    files = {name: text for name, text in wanted["files"].items() if name not in _reloadable(wanted)}
+    reasons = [f"{name} was edited" for name, text in files.items() if seen["files"].get(name) != text]
     reasons += [f"its {name} has changed" for name in seen["stale_secrets"]]
     if seen["definition"] != wanted["definition"]:
         reasons.append(f"its {seen['manager']} file was edited")
@@ -36,4 +58,4 @@ def changed_variables(wanted: ServiceEntry, seen: SeenService) -> list[str]:
 def reasons_to_start(wanted: ServiceEntry, seen: SeenService | None) -> list[str]:
     if seen is None:
         return ["it is new"]
-    return changed_settings(wanted, seen) or ([] if seen["state"] == "running" else [f"it is {seen['state']}"])
+    return _reasons_to_restart(wanted, seen) or ([] if seen["state"] == "running" else [f"it is {seen['state']}"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from . import records
 from .disk import write_text
+from .drift import reloadable_digest
 from .layout import HEALTH, RELEASE, Layout
 
 if TYPE_CHECKING:
@@ -44,9 +45,12 @@ def stacks_of(release: Release) -> list[str]:
     return release.get("stacks") or ([release["stack"]] if release["stack"] else [])
 
 
-def note_start(layout: Layout, digest: str, service: str, began: float | None = None) -> None:
-    record: Started = {"digest": digest, "time": began or time.time()}
-    write_text(layout.started(service), records.STARTED.text(record), spares=layout.spares)
+def note_start(layout: Layout, service: ServiceEntry, began: float | None = None) -> None:
+    """Record the settings that the service now runs with."""
+    record: Started = {"digest": service["digest"], "time": began or time.time()}
+    if loaded := reloadable_digest(service):
+        record["loaded"] = loaded
+    write_text(layout.started(service["name"]), records.STARTED.text(record), spares=layout.spares)
 
 
 def serving(layout: Layout, name: str | None) -> Release | None:

@@ -1,0 +1,121 @@
+"""What a rollout does to one host: a new release, the one before, or a restart."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+from gpufleet.agent.actions import release
+from gpufleet.agent.core.common import HostError
+from gpufleet.plan.model import HostPlan
+from gpufleet.rollout import readiness
+from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
+from gpufleet.rollout.deploy import Deploy
+from gpufleet.services.base import PlannedService
+from gpufleet.transport import leases
+from gpufleet.transport.remote import Remote
+from gpufleet.transport.reply import StepFailed
+
+LOG_SECONDS = 60
+
+
+class Move(ABC):
+    """`names` are the services that it may stop or start."""
+
+    def __init__(self, remote: Remote, plan: HostPlan, names: Collection[str]) -> None:
+        assert plan.snapshot
+        self.remote, self.plan, self.snapshot, self.layout = remote, plan, plan.snapshot, plan.snapshot.layout
+        self.services = [service for service in plan.services if service.name in names]
+
+    @property
+    def running(self) -> list[PlannedService]:
+        seen = self.snapshot.services
+        return [one for one in self.services if one.name in seen and seen[one.name].pid]
+
+    @property
+    def verified(self) -> list[PlannedService]:
+        """The services that will run as the inventory has them, so that the plan's trials apply."""
+        return self.services
+
+    def lease(self) -> None:
+        leases.hold(self.remote, self.snapshot)
+
+    def preflight(self, remotes: Mapping[str, Remote]) -> None:  # noqa: B027 (most need none)
+        """Raise what would keep the services from coming up, before any is touched."""
+
+    @abstractmethod
+    def activate(self, covered: list[str]) -> None:
+        """One step on the host, which ends without us. `covered` has the pools that other hosts keep serving."""
+
+    def undo(self, failure: HostError, covered: list[str]) -> HostError:
+        """Called if the host took its services for good, and another host does not. Return what to report."""
+        return failure
+
+    @contextmanager
+    def _diagnosed(self) -> Iterator[None]:
+        """Add to a failed step the causes that the services' logs show."""
+        try:
+            yield
+        except StepFailed as failure:
+            logs = self.remote.call(release.failed_logs, LOG_SECONDS)(self.layout)
+            raise readiness.diagnosed_failure(failure.reason, logs) from None
+
+    def _go_back(self, covered: list[str]) -> None:
+        with self._diagnosed():
+            self.remote.run(release.go_back, STORED_STEP_SECONDS)(self.layout, covered)
+
+
+class Switch(Move):
+    """To the planned release."""
+
+    def __init__(self, deploy: Deploy, name: str) -> None:
+        super().__init__(deploy.remotes[name], deploy.plan[name], deploy.changes(name).starts)
+        self.deploy, self.name = deploy, name
+
+    def preflight(self, remotes: Mapping[str, Remote]) -> None:
+        readiness.preflight(remotes, self.services)
+        self.health = readiness.health_or_failure(self.plan.services)
+        self.release = self.deploy.release_for(self.name)
+
+    def activate(self, covered: list[str]) -> None:
+        drains = [drain["timeout"] for one in self.health.values() if (drain := one.get("drain"))]
+        # Two groups of services, there and back.
+        seconds = STOP_SECONDS + 4 * (readiness.wait_seconds(self.health) + max(drains, default=0))
+        secrets = self.deploy.fleet.service_secrets(self.name)
+        with self._diagnosed():
+            switch = self.remote.run(release.switch, seconds)
+            switch(self.layout, self.release, self.health, secrets, covered, self.deploy.began)
+
+    def undo(self, failure: HostError, covered: list[str]) -> HostError:
+        good = self.snapshot.history.good
+        if good in (None, self.release["id"]) or not self.snapshot.services:  # there is nothing to go back to
+            return failure
+        self.remote.log(f"{failure.message}\nrolling back to release {good}")
+        self._go_back(covered)
+        return HostError(f"{failure.message}. It is rolled back, and {good} answers again", failure.fix)
+
+
+class Rollback(Move):
+    """To the release before. Only the host knows which services differ there."""
+
+    def __init__(self, remote: Remote, plan: HostPlan) -> None:
+        super().__init__(remote, plan, [service.name for service in plan.services])
+
+    @property
+    def verified(self) -> list[PlannedService]:
+        return []
+
+    def activate(self, covered: list[str]) -> None:
+        self._go_back(covered)
+
+
+class Restart(Move):
+    """The services come back as they were deployed, which may not be as the inventory now has them."""
+
+    @property
+    def verified(self) -> list[PlannedService]:
+        return [service for service in self.services if not self.plan.is_undeployed(service)]
+
+    def activate(self, covered: list[str]) -> None:
+        with self._diagnosed():
+            names = [service.name for service in self.services]
+            self.remote.run(release.restart, STORED_STEP_SECONDS)(self.layout, names, covered)
