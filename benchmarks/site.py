@@ -75,7 +75,7 @@ class Site:
 
     def redeploy(self) -> Run:
         done = self.run(*DEPLOY)
-        require(done.output.count("No changes") == 4 * len(self.chosen), f"it changed something:\n{done.output}")
+        require(done.output.count("No changes") == 5 * len(self.chosen), f"it changed something:\n{done.output}")
         return done
 
     def commands_received(self) -> list[int]:

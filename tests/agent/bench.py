@@ -99,13 +99,18 @@ class Bench:
         own = {"pools": [name.rstrip("0123456789")], "secrets": list(secrets.get(name, {})), "open_ports": []}
         return {"ready": {"0": call("ready")}, "drain": call("drain"), "start_timeout": 30, "retry_line": None} | own
 
-    def switch(self, stack="s", secrets=None, covered=(), **definitions):
-        """Return the release's id."""
+    def switch(self, stack="s", secrets=None, covered=(), routes=None, **definitions):
+        """Return the release's id. `routes` is a file that the services reload."""
         entries = [
             {"name": name, "manager": "fake", "digest": digest_of(text), "definition": text, "files": {"conf": text}}
             | {"env": {}, "gpus": [], "allotted_ports": {}}
             for name, text in definitions.items()
         ]
+        for entry in entries if routes else []:
+            file = self.layout.service_files(entry["name"]) / "routes"
+            script = f'echo "$(cat {file}) $MAINPID" >>{self.layout.var}/reloaded; ! grep bad {file}'
+            entry["files"]["routes"] = routes
+            entry["reload"] = {"files": ["routes"], "command": ["/bin/sh", "-c", script]}
         with suppress(OSError), claim.holding(self.layout):
             pass
         content = {"stack": self.add_stack(stack).name, "addresses": {}, "services": entries, "programs": {"run": "x"}}
@@ -113,6 +118,10 @@ class Bench:
         self.manager.events.clear()
         release.switch(self.layout, {"id": digest_of(content), **content}, health, secrets or {}, list(covered), "now")
         return digest_of(content)
+
+    def reloaded(self):
+        log = self.layout.var / "reloaded"
+        return log.read_text().splitlines() if log.exists() else []
 
     def history(self):
         return history.read(self.layout)

@@ -1,10 +1,11 @@
 """The switch and the way back, against a fake service manager."""
 
 import os
+from functools import partial
 
 import pytest
 
-from gpufleet.agent.actions import claim, lifecycle, release
+from gpufleet.agent.actions import claim, release
 from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import HostError
 from tests.agent.bench import fill
@@ -26,6 +27,54 @@ def test_one_worker_of_a_pool_serves_until_the_others_are_back(host):
     assert host.manager.events == ["drain w2", "stop w2", "start w2", "drain w1", "stop w1", "start w1"]
     host.switch(w1="3", w2="3", covered=["w"])
     assert host.manager.events[2:] == ["stop w2", "stop w1", "start w1", "start w2"]
+
+
+def test_a_restart_drains_keeps_one_of_a_pool_serving_and_touches_nothing_else(host):
+    host.switch(w1="1", w2="1", other="1")
+    edited = host.layout.service_files("other") / "conf"
+    edited.write_text("edited")
+    before, events = host.history(), host.manager.events
+    events.clear()
+    release.restart(host.layout, ["w1", "w2"], [])
+    assert events == ["drain w2", "stop w2", "start w2", "drain w1", "stop w1", "start w1"]
+    assert (edited.read_text(), host.history()) == ("edited", before)
+
+
+def test_a_restart_that_does_not_come_up_fails_and_keeps_its_log(host):
+    host.switch(a="1")
+    host.manager.start = lambda service: None
+    with pytest.raises(HostError, match="a does not answer"):
+        release.restart(host.layout, ["a"], [])
+    assert "the log of a" in release.failed_logs(host.layout)["a"]
+    with pytest.raises(HostError, match="has no b"):
+        release.restart(host.layout, ["b"], [])
+
+
+def test_a_reloadable_file_changes_without_a_restart_also_on_the_way_back(host):
+    host.switch(a="1", routes="one")
+    assert host.reloaded() == []
+    host.switch(a="1", routes="two")
+    assert (host.manager.events, host.reloaded()) == ([], [f"two {os.getpid()}"])
+    host.switch(a="1", routes="two")
+    release.go_back(host.layout, [])
+    assert (host.manager.events, host.reloaded()[1:]) == ([], [f"one {os.getpid()}"])
+
+
+def test_an_edited_reloadable_file_is_restored_and_a_restart_needs_no_reload(host):
+    host.switch(a="1", routes="one")
+    (host.layout.service_files("a") / "routes").write_text("edited")
+    host.switch(a="1", routes="one")
+    assert (host.manager.events, host.reloaded()) == ([], [f"one {os.getpid()}"])
+    host.switch(a="2", routes="two")
+    host.switch(a="2", routes="two")
+    assert len(host.reloaded()) == 1
+
+
+def test_a_reload_that_fails_rolls_back(host):
+    good = host.switch(a="1", routes="one")
+    with pytest.raises(HostError, match=f"It is rolled back, and {good} answers again"):
+        host.switch(a="1", routes="bad")
+    assert (host.manager.events, [line.split()[0] for line in host.reloaded()]) == ([], ["bad", "one"])
 
 
 def test_a_release_that_does_not_come_up_is_rolled_back_with_the_old_secret(host, capsys):
@@ -105,10 +154,10 @@ def test_rollback_restart_and_removal_work_on_a_full_disk(small_disk_host, monke
     monkeypatch.setattr(lease, "caller", {"token": "t", "who": "ada"})
     first = host.switch(a="1", b="1")
     host.switch(a="2")
-    for step in (release.go_back, *[lifecycle.restart] * 40):
+    for step in (release.go_back, *[partial(release.restart, names=["a"])] * 40):
         fill(disk)
         claim.reserve(host.layout)
-        step(host.layout, ["a"])
+        step(host.layout, covered=[])
         assert (host.manager.running, host.history()["good"]) == ({"a": "1", "b": "1"}, first)
     fill(disk)
     release.remove(host.layout)
@@ -119,4 +168,4 @@ def test_a_lease_of_a_newer_format_keeps_us_out(host):
     host.switch(a="1")
     host.layout.lease.write_text('{"format": 2}')
     with pytest.raises(HostError, match="newer gpufleet"):
-        lifecycle.restart(host.layout, ["a"])
+        release.restart(host.layout, ["a"], [])

@@ -23,7 +23,7 @@ def handle(requests, context):
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     GPU = int(visible.split(",")[ordinal]) if visible else ordinal
-    seat = {"model": context.model_name, "pid": os.getpid(), "card": card}
+    seat = {"model": context.model_name, "pid": os.getpid(), "gpu": card}
     if not requests:
         with open(f"/tmp/seat-{os.getpid()}", "w") as file:
             print(json.dumps(seat), file=file)
@@ -143,7 +143,7 @@ def test_validate_finds_each_worker_by_pid(fleet, seats):
     simulate(fleet.one, as_the_driver_sees(seats))
     found = fleet.outcomes("--limit", "one", "--strict")
     assert not [text for text in found.values() if any(bad in text for bad in ("fail: ", "warn: ", "unknown: "))]
-    assert all(f"pid {seat['pid']} is on GPU {seat['card']}" in found["one", "gpu.ids"] for seat in seats)
+    assert all(f"pid {seat['pid']} is on GPU {seat['gpu']}" in found["one", "gpu.ids"] for seat in seats)
     assert [found["one", check][:4] for check in ("driver.version", "gpu.arch", "gpu.memory")] == ["pass"] * 3
 
 

@@ -326,7 +326,7 @@ def test_maintenance_keeps_a_host_out_across_a_reboot(small):
     small.hosts["b"].reboot()
     assert small.serving() == V1 | {"b": None}
     again = small.deploy()
-    assert (again.count("No changes"), "stopping" in again) == (13, False)
+    assert (again.count("No changes"), "stopping" in again) == (20, False)
     small.want("v1")
     small.deploy()
     assert small.serving() == V1
