@@ -22,8 +22,8 @@ def handle(requests, context):
     ordinal = int(os.environ.get("LOCAL_RANK", context.system_properties["gpu_id"]))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
-    GPU = int(visible.split(",")[ordinal]) if visible else ordinal
-    seat = {"model": context.model_name, "pid": os.getpid(), "gpu": card}
+    gpu = int(visible.split(",")[ordinal]) if visible else ordinal
+    seat = {"model": context.model_name, "pid": os.getpid(), "gpu": gpu}
     if not requests:
         with open(f"/tmp/seat-{os.getpid()}", "w") as file:
             print(json.dumps(seat), file=file)

@@ -330,3 +330,56 @@ def test_maintenance_keeps_a_host_out_across_a_reboot(small):
     small.want("v1")
     small.deploy()
     assert small.serving() == V1
+
+
+def own_deploy(small, *lines, options=(), status=0):
+    prelude = (
+        "from pyinfra import host\nfrom pyinfra.operations import files, server\nfrom gpufleet.operations import *\n"
+    )
+    (small.workspace.path / "site.py").write_text(prelude + "\n".join(lines))
+    return small.workspace.run(
+        "pyinfra", "-y", "inventory/gpu.py", "site.py", *options, timeout=600, status=status
+    ).text
+
+
+def test_steps_take_sudo_and_if_and_tell_what_they_changed(small):
+    entries = small.entries("v2")
+    small.workspace.write({name: entry | small.hosts[name].ssh_data("ops") for name, entry in entries.items()})
+    output = own_deploy(
+        small,
+        "refuse_unfit_host(_sudo=True)",
+        "stack = install_stack(_sudo=True)",
+        "switch = switch_release(name='Roll', _sudo=True, _if=lambda: host.name in ('a', 'c'))",
+        "files.file('/tmp/switched', _if=switch.did_change)",
+        "files.file('/tmp/installed', _if=stack.did_change)",
+    )
+    assert ("Starting operation: Roll" in output, batches(output)) == (True, ["a", "c"])
+    assert small.serving() == V1 | {"a": "v2", "c": "v2"}
+    marks = {name: host.sh("ls /tmp/switched /tmp/installed 2>/dev/null; :") for name, host in small.hosts.items()}
+    assert marks == {"ctl": "", "a": "/tmp/switched", "b": "", "c": "/tmp/switched"}
+
+
+@pytest.mark.parametrize("options", [(), pytest.param(("--serial",), marks=pytest.mark.slow)])
+def test_nftables_that_the_same_file_installs_is_used(small, options):
+    ctl, steps = small.hosts["ctl"], ("refuse_unfit_host()", "switch_release()", "wait_for_services()")
+    ctl.sh("mv /usr/sbin/nft /opt/nft")
+    small.want("v1", peer_firewall=True)
+    try:
+        assert "nftables" in own_deploy(small, *steps, options=("--limit", "ctl"), status=1)
+        own_deploy(small, "if host.name == 'ctl': server.shell('mv /opt/nft /usr/sbin/nft')", *steps, options=options)
+        assert small.hosts["a"].address in ctl.sh("nft list table inet gpufleet")
+    finally:
+        ctl.sh("mv /opt/nft /usr/sbin/nft 2>/dev/null; :")
+        small.want("v1")
+        small.deploy()
+
+
+def test_a_restart_rolls_like_a_deploy(small):
+    before = {name: host.sh("pgrep -u gpufleet python") for name, host in small.hosts.items()}
+    small.want("v2")  # which a restart does not apply
+    assert batches(small.invoke("restart", "--limit", "a,b").text) == ["a", "b"]
+    assert [name for name, host in small.hosts.items() if host.sh("pgrep -u gpufleet python") != before[name]] == [
+        "a",
+        "b",
+    ]
+    assert small.serving() == V1

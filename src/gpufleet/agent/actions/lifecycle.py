@@ -59,7 +59,16 @@ def start(layout: Layout, service: ServiceEntry) -> None:
 def reload(layout: Layout, service: ServiceEntry, pid: int) -> None:
     """Make a running service read its reloadable files, once they are in place."""
     name, env = service["name"], {**service["env"], "MAINPID": str(pid)}
-    run(service["reload"]["command"], RELOAD_SECONDS, label=f"reloading {name}", env=env, found=True, user=layout.user)
+    ids = owner(layout.user)
+    as_user = bool(ids and ids[0])  # a service of root's could not be signalled by nobody
+    run(
+        service["reload"]["command"],
+        RELOAD_SECONDS,
+        label=f"reloading {name}",
+        env=env,
+        found=as_user,
+        user=layout.user,
+    )
     _note(layout, service, last_start(layout, name)["time"])
 
 
