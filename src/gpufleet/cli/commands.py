@@ -94,7 +94,7 @@ COMMANDS = (
         (*HOSTS, SERVICE, Option("lines", "how many lines of each", 50)),
         read_only=True,
     ),
-    Command("restart", "Restart services, and wait until they answer.", (*HOSTS, SERVICE)),
+    Command("restart", "Drain and restart services, and wait until they answer.", (*HOSTS, SERVICE)),
     Command(
         "key",
         "Print the key of a TorchServe instance.",

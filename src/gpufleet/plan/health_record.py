@@ -1,7 +1,7 @@
 """The record of how a release's services are tried and drained."""
 
 from gpufleet.agent.protocol.releases import Health, ServiceHealth
-from gpufleet.services.base import PlannedService
+from gpufleet.services.base import PlannedService, retry_line_of
 
 
 def _health(service: PlannedService) -> ServiceHealth:
@@ -10,7 +10,7 @@ def _health(service: PlannedService) -> ServiceHealth:
     return {
         "ready": {str(index): trial.to_json() for index, trial in enumerate(ready)},
         "start_timeout": spec.start_timeout,
-        "retry_line": spec.retry_line,
+        "retry_line": retry_line_of(spec),
         "drain": drain.to_json() if drain and drain.on == service.host else None,
         "pools": spec.pools(service),
         "secrets": list(spec.secrets()),

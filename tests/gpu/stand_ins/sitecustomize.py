@@ -108,12 +108,12 @@ def fix_adam(module):
     module.FusedAdam = module.DeepSpeedCPUAdam
 
 
-MENDS = {"torch": fix_torch, "torch.utils.cpp_extension": fix_extensions, "deepspeed.ops.adam": fix_adam}
+FIXES = {"torch": fix_torch, "torch.utils.cpp_extension": fix_extensions, "deepspeed.ops.adam": fix_adam}
 
 
 class Finder:
     def find_spec(self, name, path, target=None):
-        fix = MENDS.get(name)
+        fix = FIXES.get(name)
         spec = fix and importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
