@@ -47,7 +47,6 @@ def internals_in(source):
 def test_only_compat_uses_internals():
     found = {path: sorted(set(internals_in(path.read_text()))) for path in SOURCES}
     assert found.pop(COMPAT)
-    found = {path: names for path, names in found.items() if path.parent.name != "operations" or path.stem == "guard"}
     assert {str(path.relative_to(ROOT)): names for path, names in found.items() if names} == {}
 
 

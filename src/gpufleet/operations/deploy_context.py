@@ -11,8 +11,7 @@ from pyinfra.api import BaseStateCallback, Host, State
 
 from gpufleet.operations.guard import exit_on_interrupt, fleet_of, usage_errors_exit
 from gpufleet.rollout.deploy import Deploy
-from gpufleet.transport import compat_steps as compat
-from gpufleet.transport import leases
+from gpufleet.transport import compat, leases
 from gpufleet.transport.remote import Remote
 
 

@@ -13,8 +13,7 @@ from gpufleet.operations.deploy_context import context_for
 from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.plan.changes import Changes
 from gpufleet.text import printable
-from gpufleet.transport import compat_steps as compat
-from gpufleet.transport import leases
+from gpufleet.transport import compat, leases
 
 logger = logging.getLogger("pyinfra")
 
@@ -87,7 +86,7 @@ class Step:
         self._decision, self._basis = self._decided(), self.deploy.examinations[self.name]
         if isinstance(self._decision, HostError):
             self._refuse_early(self._decision)
-        outcome = _operation(self, **self.arguments)
+        outcome = _operation(step=self, **self.arguments)
         if planned:
             self.context.planned.add(outcome)
         return outcome

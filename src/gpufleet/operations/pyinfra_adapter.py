@@ -14,7 +14,7 @@ from gpufleet.plan.model import Plan
 from gpufleet.rollout import firewall
 from gpufleet.rollout.loop import Rollout
 from gpufleet.rollout.moves import Switch
-from gpufleet.transport import compat_steps as compat
+from gpufleet.transport import compat
 from gpufleet.transport.remote import on_each
 
 logger = logging.getLogger("pyinfra")

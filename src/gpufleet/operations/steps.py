@@ -14,7 +14,7 @@ from gpufleet.rollout.install import release_without_services
 from gpufleet.rollout.maintenance import is_in_service, snapshot_of_leaving, withdraw
 from gpufleet.rollout.readiness import wait_until_ready
 from gpufleet.rollout.snapshots import PATIENT_SECONDS
-from gpufleet.transport.compat_steps import GlobalArguments, Outcome
+from gpufleet.transport.compat import GlobalArguments, Outcome
 
 
 def _settle_records(step: Step) -> None:
