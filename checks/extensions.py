@@ -11,18 +11,21 @@ from packaging.version import Version
 from gpufleet.agent.probe.build_locks import LOCAL_FILESYSTEMS
 from gpufleet.agent.protocol.results import ExtensionBuild
 from gpufleet.agent.trials import compute
-from gpufleet.plan.model import HostPlan
+from gpufleet.plan.installed import current_stacks
+from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.services.base import Label, Trial, trial
-from gpufleet.snapshot.stacks import Extensions
+from gpufleet.snapshot.stacks import Extensions, InstalledStack
 from gpufleet.snapshot.tooling import BuildLock
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.deep import emptiest_gpu, torch_interpreter
 from gpufleet.validation.findings import Repair
+from gpufleet.validation.stacks import runtime_in
 
 # From here torch takes an flock, which dies with its holder, and leaves the file.
 FLOCK_TORCH = (2, 14)
 BUILD_SECONDS = 900
+READS = ["stack", "stacks", "environment"]
 EXTENSION = Label[ExtensionBuild]("extension")
 
 
@@ -35,29 +38,28 @@ def _mismatch(found: Extensions) -> str | None:
     return None
 
 
-@check("extensions.abi", needs=["stack.packages"], reads=["stack", "environment"])
-def ops_load(host: Host) -> Iterator[Finding]:
+@check("extensions.abi", needs=["stack.packages"], reads=READS, per="stack")
+def ops_load(host: Host, planned: StackPlan | None) -> Iterator[Finding]:
     """The built ops load in this torch.
 
     They were built for this torch, CUDA, CPU and these GPUs.
     """
-    stack, planned = host.snapshot.stack, host.plan.stack
-    where = stack or host.snapshot.environment
-    found, proof = (where.extensions, where.proof) if where else (None, None)
+    if planned and not planned.lock.deepspeed_ops:
+        return
+    runtime, target = runtime_in(host.plan, planned), planned.id if planned else ""
+    found, proof, rebuild = runtime.extensions, runtime.proof, Repair("rebuild ops", target)
     fix = host.deploy_again() if planned else "Install DeepSpeed again, so that its ops are built for this torch."
-    if stack and planned and stack.build != planned.build:
-        built, wanted = stack.build.model_dump(), planned.build.model_dump()
+    if planned and isinstance(runtime, InstalledStack) and runtime.build != planned.build:
+        built, wanted = runtime.build.model_dump(), planned.build.model_dump()
         differences = [f"{key} {built[key]}, not {wanted[key]}" for key in wanted if built[key] != wanted[key]]
-        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix).with_repair(Repair("restore"))
+        yield fail(f"DeepSpeed was built for {'; '.join(differences)}", fix=fix).with_repair(Repair("restore", target))
     elif found is None or not found.ops:
         yield skip("there are no prebuilt ops")
     elif mismatch := _mismatch(found):
-        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix).with_repair(Repair("rebuild ops"))
+        yield fail(f"{', '.join(found.ops)} {mismatch}", fix=fix).with_repair(rebuild)
     elif proof and proof.ops:
         message = "; ".join(f"{op} does not load: {error}" for op, error in proof.ops.items())
-        yield fail(message, fix=f"invoke repair --deep --limit {host.name}" if planned else fix).with_repair(
-            Repair("rebuild ops")
-        )
+        yield fail(message, fix=f"invoke repair --deep --limit {host.name}" if planned else fix).with_repair(rebuild)
     else:
         yield ok(f"{', '.join(found.ops)}: built for torch {found.built_for_torch}{', and loaded' * bool(proof)}")
 
@@ -68,9 +70,9 @@ def _ignores_leftovers(torch: str) -> bool:
 
 def _is_harmless(host: Host, lock: BuildLock) -> bool:
     """A leftover hangs only an older torch that shares its cache."""
-    cache, stack, torch = Path(lock.path).parents[1].name, host.snapshot.stack, host.snapshot.runtime.torch
-    if stack and torch and cache == stack.id:
-        return _ignores_leftovers(torch.version)
+    cache, torch = Path(lock.path).parents[1].name, host.plan.runtime.torch
+    if (stack := current_stacks(host.snapshot).get(cache)) and stack.torch:
+        return _ignores_leftovers(stack.torch.version)
     if torch and host.snapshot.environment:
         python = "".join(host.snapshot.environment.python.split(".")[:2])
         if cache == f"py{python}_{'cu' + torch.cuda.replace('.', '') if torch.cuda else 'cpu'}":
@@ -82,11 +84,11 @@ def _judge(host: Host, lock: BuildLock) -> Finding:
     remove = f"rm {shlex.quote(lock.path)}"
     if lock.holders:
         return ok(f"{lock.path} is held by a running build, {lock.holders[0]}")
-    stack, torch, cache = host.snapshot.stack, host.snapshot.runtime.torch, Path(lock.path).parents[1].name
-    if stack and cache != stack.id and cache in host.snapshot.built_stacks:
+    stacks, torch, cache = current_stacks(host.snapshot), host.plan.runtime.torch, Path(lock.path).parents[1].name
+    if stacks and cache not in stacks and cache in host.snapshot.built_stacks:
         return ok(f"{lock.path} is in the cache of a stack that is no longer current")
     if _is_harmless(host, lock):
-        if torch and not stack and not _ignores_leftovers(torch.version) and not re.fullmatch(r"py\d+_\w+", cache):
+        if torch and not stacks and not _ignores_leftovers(torch.version) and not re.fullmatch(r"py\d+_\w+", cache):
             message = (
                 f"torch {lock.built_by} left {lock.path}, which hangs torch {torch.version} if that shares the cache"
             )
@@ -131,7 +133,7 @@ def no_stale_lock(host: Host) -> Iterator[Finding]:
 def _build_trial(host: HostPlan) -> Iterator[Trial]:
     runtime, toolkit, built = torch_interpreter(host), host.runtime.toolkit, host.runtime.extensions
     nvcc = toolkit.version if toolkit else None
-    if runtime is None or (host.on_gpus and not nvcc):
+    if runtime is None or (host.on_gpus and not nvcc) or (host.torch_stack and not host.torch_stack.lock.toolkit):
         return
     gpu = emptiest_gpu(host)
     gpus = ([gpu] if gpu else host.compute_gpus[:1]) if host.on_gpus else []
@@ -149,14 +151,14 @@ def _build_trial(host: HostPlan) -> Iterator[Trial]:
     "extensions.build",
     needs=["stack.packages", "extensions.abi"],
     consults=["gpu.compute"],
-    reads=["stack", "environment"],
+    reads=READS,
     deep=True,
     trials=_build_trial,
 )
 def new_extension_works(host: Host) -> Iterator[Finding]:
     """A new extension compiles, loads and computes as the services' user, and an op of DeepSpeed agrees with torch.
 
-    It has 15 minutes.
+    It has 15 minutes. Of several stacks with torch, it tries the one that tries the GPUs.
     """
     runtime = host.plan.runtime
     tools = ["toolkit.files", "toolkit.version"] * host.plan.on_gpus + ["toolkit.compiler"]

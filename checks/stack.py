@@ -6,10 +6,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpufleet.agent.core.fingerprint import RECORD
+from gpufleet.plan.model import StackPlan
 from gpufleet.snapshot.stacks import Environment, Proof
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip
 from gpufleet.validation.findings import Repair
 from gpufleet.validation.registry import PLAN
+from gpufleet.validation.stacks import rebuild_by_hand
 
 # In an environment of unknown history, a conflict elsewhere is common and mostly harmless.
 SERVING_PACKAGES = {"torch", "torchvision", "deepspeed", "deepspeed-mii", "transformers", "fschat", "torchserve"}
@@ -47,32 +49,39 @@ def _unmanaged_packages(host: Host) -> Finding:
     return ok(f"the serving packages among its {len(environment.packages)} have what they require")
 
 
-@check("stack.packages", needs=[PLAN], reads=["stack", "environment"])
-def packages_equal_lock(host: Host) -> Iterator[Finding]:
-    """The installed packages equal the lock, import, and agree with each other.
+def _absent(host: Host, planned: StackPlan) -> Finding:
+    release = host.snapshot.release
+    if cause := host.fault(host.name, "host.state"):
+        return blocked(cause)
+    if release and planned.id in (release.stack, *release.stacks):
+        record = host.snapshot.layout.stacks / planned.id / RECORD
+        return fail(f"{record} is missing", fix=host.deploy_again()).with_repair(Repair("restore", planned.id))
+    if release and planned is host.plan.tools:
+        return skip("the next deploy installs it, and until then supervisord comes from the host's own stack")
+    what = "no stack is current" if planned is host.plan.stack else f"the stack {planned.lock.name} is not in use"
+    return fail(f"{what} in {host.snapshot.layout.prefix}", fix=host.deploy_again())
+
+
+@check("stack.packages", needs=[PLAN], reads=["stack", "stacks", "environment"], per="stack")
+def packages_equal_lock(host: Host, planned: StackPlan | None) -> Iterator[Finding]:
+    """The packages of each stack equal its lock, import, and agree with each other.
 
     On an unmanaged host, the serving packages have what they require.
     """
-    planned, installed = host.plan.stack, host.snapshot.stack
     if planned is None:
         yield _unmanaged_packages(host)
-    elif installed is None and (cause := host.fault(host.name, "host.state")):
-        yield blocked(cause)
-    elif installed is None:
-        yield fail(f"no stack is current in {host.snapshot.layout.prefix}", fix=host.deploy_again())
+    elif (installed := host.plan.installed(planned)) is None:
+        yield _absent(host, planned)
     elif installed.lock_digest != planned.lock.digest:
-        yield fail(
-            f"{installed.id} was not built from the present lock of {planned.lock.name}", fix=host.deploy_again()
-        )
+        message = f"{installed.id} was not built from the present lock of {planned.lock.name}"
+        yield fail(message, fix=host.deploy_again())
     elif faults := [change.message for change in installed.changes]:
-        repair = Repair("rebuild stack" if host.snapshot.deep else "restore")
+        repair = Repair("rebuild stack" if host.snapshot.deep else "restore", planned.id)
         more = f"; and {len(faults) - 5} more" if faults[5:] else ""
         yield fail("; ".join(faults[:5]) + more, fix=host.restore_file()).with_repair(repair)
     elif faults := _failed_imports(installed.proof):
-        record = host.snapshot.layout.stacks / installed.id / RECORD
-        yield fail(
-            "; ".join(faults), fix=f"To build it anew, delete {record}, then: {host.deploy_again()}"
-        ).with_repair(Repair("rebuild stack"))
+        fix = rebuild_by_hand(host.plan, planned, host.deploy_again())
+        yield fail("; ".join(faults), fix).with_repair(Repair("rebuild stack", planned.id))
     else:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"

@@ -4,50 +4,55 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from gpufleet.agent.core.fingerprint import RECORD
+from gpufleet.plan.model import StackPlan
 from gpufleet.plan.ops import without_nvcc
+from gpufleet.snapshot.stacks import InstalledStack
 from gpufleet.snapshot.tooling import Toolkit, Torch
 from gpufleet.stacks import cuda
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, warn
+from gpufleet.validation.stacks import rebuild_by_hand, runtime_in
 
 ESSENTIAL = {"cuda_runtime.h", "libcudart.so"}
-READS = ["stack", "environment"]
+READS = ["stack", "stacks", "environment"]
 
 
-def _get_toolkit(host: Host, torch: Torch) -> str:
-    if host.snapshot.stack:
-        record = host.snapshot.layout.stacks / host.snapshot.stack.id / RECORD
-        return f"To build the stack anew, delete {record}, then: {host.deploy_again()}"
+def _get_toolkit(host: Host, stack: StackPlan | None, torch: Torch) -> str:
+    if stack:
+        return rebuild_by_hand(host.plan, stack, host.deploy_again())
     return (
         f"Install the CUDA {torch.cuda} toolkit and point CUDA_HOME at it, or name it with cuda_home in the inventory."
     )
 
 
-def _why_no_nvcc_is_needed(host: Host) -> str | None:
-    torch, toolkit = host.snapshot.runtime.torch, host.snapshot.runtime.toolkit
-    if torch is None or toolkit is None or torch.cuda is None:
+def _why_no_nvcc_is_needed(host: Host, stack: StackPlan | None) -> str | None:
+    runtime = runtime_in(host.plan, stack)
+    if runtime.torch is None or runtime.toolkit is None or runtime.torch.cuda is None:
         return "no CUDA build of torch is known on this host"
-    on_cpu = host.snapshot.stack.build.accelerator == "cpu" if host.snapshot.stack else host.settings.device == "cpu"
-    return "it uses no GPU, and has no nvcc" if on_cpu and toolkit.version is None else None
+    on_cpu = (
+        runtime.build.accelerator == "cpu" if isinstance(runtime, InstalledStack) else host.settings.device == "cpu"
+    )
+    return "it uses no GPU, and has no nvcc" if on_cpu and runtime.toolkit.version is None else None
 
 
-@check("toolkit.files", needs=["stack.packages"], reads=READS)
-def toolkit_is_whole(host: Host) -> Iterator[Finding]:
+@check("toolkit.files", needs=["stack.packages"], reads=READS, per="stack")
+def toolkit_is_whole(host: Host, stack: StackPlan | None) -> Iterator[Finding]:
     """nvcc, the CUDA headers and the libraries are there.
 
     Missing cuBLAS, cuSPARSE, cuSOLVER or cuRAND files are a warning.
     """
-    runtime = host.snapshot.runtime
-    if reason := _why_no_nvcc_is_needed(host) or (
-        not host.snapshot.stack and host.settings.device == "cpu" and "it uses no GPU"
+    if stack and not stack.lock.toolkit:
+        return
+    runtime = runtime_in(host.plan, stack)
+    if reason := _why_no_nvcc_is_needed(host, stack) or (
+        not stack and host.settings.device == "cpu" and "it uses no GPU"
     ):
         yield skip(reason)
         return
     assert runtime.torch and runtime.toolkit
-    toolkit, fix = runtime.toolkit, _get_toolkit(host, runtime.torch)
-    if host.plan.stack and (cause := host.fault(host.name, "extensions.abi")) and toolkit.version is None:
+    toolkit, fix = runtime.toolkit, _get_toolkit(host, stack, runtime.torch)
+    if stack and (cause := host.fault(stack, "extensions.abi")) and toolkit.version is None:
         yield blocked(cause)
-    elif host.plan.stack and (note := without_nvcc(host.plan.stack)):
+    elif stack and (note := without_nvcc(stack)):
         yield warn(note.message, note.fix)
     elif toolkit.version is None or ESSENTIAL & set(toolkit.missing):
         fault = toolkit.error or f"{toolkit.home} lacks {', '.join(toolkit.missing)}"
@@ -59,20 +64,19 @@ def toolkit_is_whole(host: Host) -> Iterator[Finding]:
         yield ok(f"{toolkit.home} has nvcc, the headers and the libraries")
 
 
-@check("toolkit.version", needs=["stack.packages"], reads=READS)
-def nvcc_matches_torch(host: Host) -> Iterator[Finding]:
+@check("toolkit.version", needs=["stack.packages"], reads=READS, per="stack")
+def nvcc_matches_torch(host: Host, stack: StackPlan | None) -> Iterator[Finding]:
     """nvcc is of the CUDA major version that torch was built for.
 
     Another minor passes, unless this DeepSpeed refuses the pair.
     """
-    torch, toolkit, deepspeed = (
-        host.snapshot.runtime.torch,
-        host.snapshot.runtime.toolkit,
-        host.snapshot.runtime.deepspeed,
-    )
+    if stack and not stack.lock.toolkit:
+        return
+    runtime = runtime_in(host.plan, stack)
+    torch, toolkit, deepspeed = runtime.torch, runtime.toolkit, runtime.deepspeed
     if not (torch and torch.cuda and toolkit and toolkit.version):
-        cause = host.fault(host.name, "toolkit.files")
-        yield blocked(cause) if cause else skip(_why_no_nvcc_is_needed(host) or "there is no nvcc")
+        cause = host.fault(stack or host.name, "toolkit.files")
+        yield blocked(cause) if cause else skip(_why_no_nvcc_is_needed(host, stack) or "there is no nvcc")
         return
     nvcc, wanted = toolkit.version, ".".join(torch.cuda.split(".")[:2])
     listed = deepspeed.interchangeable_cuda if deepspeed else None
@@ -80,7 +84,7 @@ def nvcc_matches_torch(host: Host) -> Iterator[Finding]:
     if nvcc == wanted:
         yield ok(f"nvcc is {nvcc}, as torch's CUDA is")
     elif Version(nvcc).major != Version(wanted).major:
-        yield fail(differs, _get_toolkit(host, torch))
+        yield fail(differs, _get_toolkit(host, stack, torch))
     elif listed is not None and not {nvcc, wanted} <= set(listed):
         yield warn(f"{differs}, a pair that this DeepSpeed refuses", "Set DS_SKIP_CUDA_CHECK=1, or upgrade DeepSpeed.")
     else:
@@ -109,20 +113,22 @@ def _compiler_faults(toolkit: Toolkit, torch: Torch) -> Iterator[tuple[str, str]
         yield "there is no Python.h", "Install Python's headers: python3-dev or python3-devel."
 
 
-@check("toolkit.compiler", needs=["stack.packages"], reads=READS)
-def compiler_suits(host: Host) -> Iterator[Finding]:
+@check("toolkit.compiler", needs=["stack.packages"], reads=READS, per="stack")
+def compiler_suits(host: Host, stack: StackPlan | None) -> Iterator[Finding]:
     """The compiler suits torch and nvcc; ninja and Python's headers are there; libstdc++ is new enough.
 
     A libstdc++ older than the compiler's is a warning.
     """
-    runtime = host.snapshot.runtime
+    if stack and not stack.lock.toolkit:
+        return
+    runtime = runtime_in(host.plan, stack)
     if runtime.torch is None or runtime.toolkit is None:
         yield skip("no torch is known on this host")
         return
     toolkit, compiler = runtime.toolkit, runtime.toolkit.compiler
     if faults := list(_compiler_faults(toolkit, runtime.torch)):
         messages, fixes = zip(*faults, strict=True)
-        fix = _get_toolkit(host, runtime.torch) if host.snapshot.stack else " ".join(fixes)
+        fix = _get_toolkit(host, stack, runtime.torch) if stack else " ".join(fixes)
         yield (fail if runtime.deepspeed else warn)("; ".join(messages), fix)
     elif compiler and compiler.glibcxx and toolkit.loaded_glibcxx and compiler.glibcxx > toolkit.loaded_glibcxx:
         versions = (

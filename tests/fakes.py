@@ -101,6 +101,13 @@ def bare(number=1, **changes):
     return Snapshot.model_validate(fields | changes)
 
 
+def seen_stack(stack):
+    lock = stack.lock
+    seen = {"id": stack.id, "name": lock.name, "lock_digest": lock.digest, "build": stack.build.to_json()}
+    seen |= {"count": 135, "changes": [], "extensions": EXTENSIONS if lock.deepspeed_ops else None}
+    return seen | (tooling(lock.version_of("torch"), lock.cuda, lock.architectures) if lock.has_torch else {})
+
+
 def after_deploy(plan):
     """The snapshot of a host that has taken that plan."""
     running = {"state": "running", "pid": 7, "uptime": 1000, "exits": [], "enabled": True}
@@ -121,9 +128,7 @@ def after_deploy(plan):
     ]
     keys = [ref.label for one in plan.services for ref in one.spec.model_refs()]
     keys += [archive.file for one in plan.services for archive in archives_of(one.spec, one.workspace)]
-    stack = plan.stack.to_json() | {"name": plan.stack.lock.name, "count": 135, "changes": [], "extensions": EXTENSIONS}
-    lock = plan.stack.lock
-    stack |= tooling(lock.version_of("torch"), lock.cuda, lock.architectures)
+    stacks = {name: seen_stack(stack) for name, stack in plan.stacks.items()}
     driver = plan.snapshot.driver.model_copy(deep=True)
     for number, one in enumerate(plan.services):
         for gpu in (gpu for gpu in driver.gpus if gpu.uuid in [own.uuid for own in one.gpus]):
@@ -132,8 +137,9 @@ def after_deploy(plan):
     models = {key: {"fault": None, "replace": False} for key in keys}
     models |= {key: state.model_dump() for key, state in plan.snapshot.models.items()}
     models = {key: state | {"commit": state.get("commit") or COMMIT} for key, state in models.items()}
-    found = {"driver": driver, "services": services, "listeners": listeners, "release": plan.release, "stack": stack}
-    found |= {"built_stacks": [plan.stack.id], "models": models, "firewall": plan.firewall}
+    found = {"driver": driver, "services": services, "listeners": listeners, "release": plan.release}
+    found |= {"stack": stacks.pop(plan.release["stack"], None), "stacks": stacks}
+    found |= {"built_stacks": list(plan.stacks), "models": models, "firewall": plan.firewall}
     found |= {"history": {"good": plan.release["id"]}}
     return Snapshot.model_validate(plan.snapshot.model_dump() | found)
 

@@ -1,7 +1,6 @@
 import base64
 import hashlib
 import os
-import socket
 
 import pytest
 
@@ -100,11 +99,3 @@ def test_weights_are_fetched_in_one_format():
         "model.safetensors",
     ]
     assert wanted(["config.json", "pytorch_model.bin", *others]) == ["config.json", "pytorch_model.bin"]
-
-
-def test_a_server_is_looked_up_once(tmp_path, closed, monkeypatch):
-    asked, look_up = [], socket.getaddrinfo
-    with index([]) as url:
-        monkeypatch.setattr(socket, "getaddrinfo", lambda name, *rest: asked.append(name) or look_up(name, *rest))
-        store.download(tmp_path, [WHEEL], Sources(url.replace("127.0.0.1", "localhost") + "/simple", closed, {}))
-    assert asked == ["localhost", "127.0.0.1"]

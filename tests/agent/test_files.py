@@ -37,7 +37,7 @@ def stack(tmp_path):
     checksum = base64.urlsafe_b64encode(hashlib.sha256(b"a = 1").digest()).decode().rstrip("=")
     (site / "demo_pkg-1.0.dist-info/RECORD").write_text(f"demo.py,sha256={checksum},5\n")
     record = fingerprint.take(tmp_path, "3.11") | {"python": "3.11"}
-    return site, lambda deep=False: [one["message"] for one in fingerprint.compare(tmp_path, record, deep)["changes"]]
+    return site, lambda deep=False: [one["message"] for one in fingerprint.compare(tmp_path, record, deep)]
 
 
 def rewrite(path, text, when):
@@ -66,9 +66,9 @@ def test_an_edit_shows_though_the_clock_was_ahead_at_the_proof(stack, tmp_path, 
     record = fingerprint.take(tmp_path, "3.11") | {"python": "3.11", "taken": time.time() + 86400}
     if not has_spans:
         del record["packages"]["demo-pkg"]["written"]
-    assert fingerprint.compare(tmp_path, record, deep=False)["changes"] == []
+    assert fingerprint.compare(tmp_path, record, deep=False) == []
     rewrite(site / "demo.py", "a = 2", time.time() - 1)
-    assert len(fingerprint.compare(tmp_path, record, deep=False)["changes"]) == 1
+    assert len(fingerprint.compare(tmp_path, record, deep=False)) == 1
 
 
 def test_another_version_and_a_missing_tool(stack, tmp_path):

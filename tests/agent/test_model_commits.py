@@ -38,7 +38,7 @@ class Site:
 
     def install(self, revision="main", **options):
         sources = {"index": self.url, "channel": self.url, "env": {"HF_ENDPOINT": self.url, "no_proxy": "*"}}
-        models.install(self.layout, "s", MODEL, revision, None, sources, [], **options)
+        models.install(self.layout, MODEL, revision, None, {"stack": "s", "sources": sources}, [], **options)
         return commit_in((self.layout.model(MODEL, revision) / "model.safetensors").read_bytes())
 
     def state(self):

@@ -32,7 +32,7 @@ STORED = {
     *("Acceptance", "Build", "DriverRecord", "Firewall", "History", "HostToolkit", "Owner"),
     *("Release", "ReleasedService", "MemoryLimit"),
 }
-NOT_YET_STRICT = ("Change", "Distribution", "Environment", "Extensions", "InstalledStack", "Proof", "SeenService")
+NOT_YET_STRICT = ("SeenService",)
 
 
 def keys_of(reading):

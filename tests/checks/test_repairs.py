@@ -35,14 +35,14 @@ def test_a_lock_that_may_be_live_stays(fake, evidence):
 
 def test_drift_is_restored_but_never_along_with_a_change_of_the_inventory(fake):
     fake.snapshots["one"].stack.changes = [Change(package="torch", message="torch is missing")]
-    assert repairs(fake).steps[0] == "restore the stack: torch is missing"
+    assert repairs(fake).steps[0] == "restore the stack cu130: torch is missing"
     fake.hosts["one"]["fastchat_workers"][0]["args"] = ["--new"]
     assert (repairs(fake).steps, "for `invoke deploy` to apply" in repairs(fake).withheld) == ([], True)
 
 
 def test_ops_are_rebuilt_if_they_do_not_load_or_the_cpu_has_changed(fake):
     fake.snapshots["one"].stack.proof = Proof(imports={}, ops={"cpu_adam": "undefined symbol"})
-    assert repairs(fake).deploying == {"rebuild ops"}
+    assert repairs(fake).steps == ["rebuild the ops of cu130, and restart w"]
     fake.snapshots["one"].cpu_type = "newer"
     assert any("install the stack" in step for step in repairs(fake).steps)
 

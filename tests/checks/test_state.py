@@ -13,7 +13,7 @@ def test_a_damaged_record_fails_and_is_fixed_without_a_deploy(fake):
     fake.snapshots["one"].state = HostState(faults=[{"part": "history", "message": "history.json is damaged"}])
     assert "invoke repair" in fake.only_fault("fail", "one", "host.state")
     repairs = plan_repairs("one", fake.findings(["one"]), fake.validation)
-    assert (repairs.steps, repairs.deploying) == (["fix its records: history.json is damaged"], set())
+    assert (repairs.steps, repairs.deploying) == (["fix its records: history.json is damaged"], False)
 
 
 def test_a_lost_verdict_is_left_to_onboarding(fake):

@@ -131,7 +131,8 @@ def test_moving_services_under_serve_keeps_their_names_and_ports():
     fake.hosts["h"] = base | {"fastchat_workers": workers[1:2], "serve": [worker("c"), worker("a"), CONTROLLER]}
     assert {one.name: one.ports for one in fake.plan()["h"].services} == before
     changes = fake.changes("h")
-    assert not (changes.starts or changes.removals or changes.refusals())
+    assert list(changes.starts) == ["fastchat-controller"]  # which moves to the light stack
+    assert not (changes.removals or changes.refusals())
 
 
 def test_validate_warns_of_such_a_key_and_names_it_as_the_cause_of_a_removal():

@@ -76,5 +76,5 @@ def test_too_little_disk_for_a_model_is_found_before_the_install():
     assert fake.changes("w0").refusals() == []
     fake.snapshots["w0"].disks[0].free = 10**10
     assert [problem.message for problem in fake.changes("w0").refusals()] == [
-        "the stack and the models need 13.5 GB in /opt/gpufleet, and 10.0 GB is free"
+        "the stack and the models need 14.2 GB in /opt/gpufleet, and 10.0 GB is free"
     ]

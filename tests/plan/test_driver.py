@@ -17,7 +17,7 @@ UBUNTU = {"names": ["ubuntu", "debian"], "version": "24.04", "kernel": "6.8.0-31
 def planned(data=(), snapshot=(), **system):
     fleet = fleet_of({"h": dict(data)})
     host = fleet.hosts["h"]
-    return plan_driver(host, fleet.candidate_locks(host), bare(boot="now", **dict(snapshot)), System(**UBUNTU | system))
+    return plan_driver(host, fleet.locks, bare(boot="now", **dict(snapshot)), System(**UBUNTU | system))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_older_stacks_lose_to_a_newer_one():
         ("auto", host("515.105.01", H100), "driver.version", "Upgrade the driver to 525"),
         ("auto", host("550.54.15", B200), "driver.version", "Upgrade the driver to 570"),
         ("auto", host("450.51.06", V100), "driver.version", "Upgrade the driver to 450.80.02"),
-        ("auto", host("470.256.02", K20), "gpu.arch", "Use a stack that has"),
+        ("auto", host("470.256.02", K20), "gpu.arch", "Use a stack that is"),
         (
             "cu130",
             host("550.54.15", A100),

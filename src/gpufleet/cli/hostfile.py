@@ -1,4 +1,4 @@
-"""hostfile."""
+"""hostfile: print a hostfile for the deepspeed launcher."""
 
 from rich.text import Text
 
@@ -40,7 +40,7 @@ def _gpu_fault(host: HostPlan) -> str | None:
     assert host.snapshot
     driver = host.snapshot.driver
     if host.must_have_gpus and not host.on_gpus:
-        return f"it has no usable GPU: {driver.error or 'the driver lists no working GPU'}"
+        return f"the host has no usable GPU: {driver.error or 'the driver lists no working GPU'}"
     # CUDA would number the GPUs after it otherwise than nvidia-smi does.
     return next((f"GPU {gpu.index}: {gpu.error}" for gpu in driver.gpus if gpu.error and host.on_gpus), None)
 
@@ -49,14 +49,17 @@ def hostfile(inventory: str, limit: str | None, output: str | None, timeout: int
     context = Context(inventory, limit)
     plan, failures = context.plan(timeout, with_peers=False)
     examined = [plan[name] for name in context.hosts if plan[name].snapshot]
-    # Beside GPU hosts, one that only runs the controller is no place for a rank.
-    members = [host for host in examined if host.on_gpus] or examined
+    # A rank runs in the host's own stack. Beside GPU hosts, one that only runs the controller is no place for it.
+    able = [host for host in examined if host.stack or not host.stacks]
+    members = [host for host in able if host.on_gpus] or able
     for host in members:
         if host.address is None and len(members) > 1:
-            failures[host.host.name] = HostError("its address is unknown", SET_ADDRESS)
-    for host in examined:
+            failures[host.host.name] = HostError("the host's address is unknown", SET_ADDRESS)
+    for host in able:
         if fault := _gpu_fault(host):
             failures[host.host.name] = HostError(fault, f"invoke validate --limit {host.host.name}")
+    if examined and not able and not failures:
+        raise UsageError('none of these hosts has a stack of its own for a job\n  fix: Give them "stack": "auto".')
     if not members and not failures:
         raise UsageError("all these hosts are in maintenance")
     if not failures:  # a job on fewer hosts than were asked for would not say so

@@ -1,4 +1,4 @@
-"""init."""
+"""init: write a workspace."""
 
 import os
 import secrets

@@ -45,7 +45,7 @@ def _how_to_reach(context: Context, given: str) -> tuple[str, dict[str, Any]]:
 
 def _entry(plan: HostPlan, data: dict[str, Any]) -> list[str]:
     snapshot = plan.snapshot
-    assert snapshot and plan.stack
+    assert snapshot
     gpus = Counter(f"{gpu.name} ({gpu.total_mib} MiB)" for gpu in snapshot.driver.working_gpus)
     on_bus = len(snapshot.nvidia.gpus_on_bus)
     found = [f"{count} x {gpu}" for gpu, count in gpus.items()]
@@ -55,7 +55,7 @@ def _entry(plan: HostPlan, data: dict[str, Any]) -> list[str]:
     entry = data | ({"address": plan.address} if plan.address else {})
     if not gpus and not on_bus:
         entry["device"] = "cpu"
-    elif gpus and not plan.problems:
+    elif gpus and plan.stack and not plan.problems:
         entry["stack"] = plan.stack.lock.name
     notes = [", ".join(found), *(problem.message for problem in plan.problems if gpus)]
     if not snapshot.root:

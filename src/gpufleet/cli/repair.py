@@ -1,4 +1,4 @@
-"""repair."""
+"""repair: list the safe fixes, and apply them."""
 
 import sys
 from collections import defaultdict
@@ -57,11 +57,10 @@ def _prepare(context: Context, host: HostRepairs) -> None:
                 printable(f"{name}: removed {path}. Any program of your own that waited for it needs a restart."),
                 file=sys.stderr,
             )
-    if host.deploying - {"restore"} and snapshot and snapshot.stack and host.plan.stack:
-        wheel = host.plan.stack.wheel if "rebuild ops" in host.deploying else None
-        context.remotes[name].call(stack.invalidate, STEP_SECONDS)(
-            layout=snapshot.layout, stack=snapshot.stack.id, wheel=wheel
-        )
+    for planned, with_ops in host.rebuilds.items():
+        installed, wheel = host.plan.installed(planned), planned.wheel if with_ops else None
+        if snapshot and installed:
+            context.remotes[name].call(stack.invalidate, STEP_SECONDS)(snapshot.layout, installed.id, wheel)
         if wheel:
             KeptWheels(context.workspace).invalidate(wheel)
 

@@ -8,10 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
 from gpufleet.errors import UsageError, suggest
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost, InventoryIssue, parse_host
+from gpufleet.fleet.stacks import stack_issues
 from gpufleet.services.base import DeclaredService, ServicesByKind
 from gpufleet.settings import Invalid, ModelRef, Secret, is_loopback, is_wildcard
 from gpufleet.stacks.lock import Lockfile, load_locks
@@ -75,16 +74,6 @@ class Fleet:
         found |= {peer.host for name in walled for one in self.services[name] for peer in one.clients}
         return [name for name in self.hosts if name in names or name in found]
 
-    def candidate_locks(self, host: FleetHost) -> list[Lockfile]:
-        """The stacks that the host may get, best first."""
-        locks = self.automatic_locks if host.settings.stack == "auto" else [self.locks[host.settings.stack]]
-        return [lock.with_extras(host.extras) for lock in locks]
-
-    @property
-    def automatic_locks(self) -> list[Lockfile]:
-        automatic = [lock for lock in self.locks.values() if lock.automatic]
-        return sorted(automatic, key=lambda lock: Version(lock.cuda), reverse=True)
-
     def read_secret(self, host: str, key: str, secret: Secret) -> str:
         try:
             return secret.read(self.workspace)
@@ -133,7 +122,8 @@ def build_fleet(
     if not mistakes:
         mistakes += _link(fleet)
     for host in hosts.values():
-        mistakes += _unknown_names(fleet, host, check_ids)
+        mistakes += _unknown_checks(host, check_ids)
+        mistakes += stack_issues(fleet.locks, host)
         mistakes += _clashes(host)
         mistakes += _unreachable_address(fleet, host)
     if mistakes:
@@ -156,26 +146,11 @@ def _link(fleet: Fleet) -> Iterator[InventoryIssue]:
             upstream.clients.append(service)
 
 
-def _unknown_names(fleet: Fleet, host: FleetHost, check_ids: Collection[str]) -> Iterator[InventoryIssue]:
-    settings = host.settings
-    for check_id in settings.ignore_checks:
+def _unknown_checks(host: FleetHost, check_ids: Collection[str]) -> Iterator[InventoryIssue]:
+    for check_id in host.settings.ignore_checks:
         if check_id not in check_ids:
             yield InventoryIssue(
                 host.name, "ignore_checks", f"unknown check {check_id!r}", suggest(check_id, check_ids)
-            )
-    if settings.stack not in ("auto", *fleet.locks):
-        fix = suggest(settings.stack, ["auto", *fleet.locks])
-        yield InventoryIssue(host.name, "stack", f"unknown stack {settings.stack!r}", fix)
-        return
-    if not fleet.candidate_locks(host):
-        yield InventoryIssue(host.name, "stack", "no stack is automatic", f"Name one: {', '.join(fleet.locks)}.")
-    ops = {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cpu"]}
-    if settings.device != "cpu":
-        ops |= {op for lock in fleet.candidate_locks(host) for op in lock.deepspeed_ops["cuda"]}
-    for op in settings.deepspeed_ops or []:
-        if op not in ops:
-            yield InventoryIssue(
-                host.name, "deepspeed_ops", f"no op {op!r} for device {settings.device!r}", suggest(op, ops)
             )
 
 

@@ -10,6 +10,7 @@ from gpufleet.fleet.host import SET_ADDRESS, FleetHost
 from gpufleet.plan.commits import pin_commits
 from gpufleet.plan.firewall import plan_firewall
 from gpufleet.plan.fit import fit_on, is_loaded, memory_limit
+from gpufleet.plan.host_stacks import HostStacks
 from gpufleet.plan.loading import judge_loading
 from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.plan.occupancy import Occupancy
@@ -17,7 +18,7 @@ from gpufleet.plan.ops import without_nvcc
 from gpufleet.plan.placement import place
 from gpufleet.plan.ports import allot_ports
 from gpufleet.plan.release import choose_manager, entries_without_wait, make_release, privilege_problems, process_of
-from gpufleet.plan.stack import choose_stack
+from gpufleet.plan.tools import plan_tools
 from gpufleet.services.base import LOOPBACK, DeclaredService, PlannedService
 from gpufleet.settings import is_loopback, is_wildcard
 from gpufleet.snapshot.hardware import numbered
@@ -145,11 +146,13 @@ def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[PlanProblem]:
 
 
 def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
-    plan.stack, problems = choose_stack(plan.host, fleet.candidate_locks(plan.host), fleet.automatic_locks, snapshot)
-    plan.stacks = {plan.stack.id: plan.stack}
-    plan.notes += filter(None, [without_nvcc(plan.stack)])
+    chosen, manager = HostStacks(fleet.locks, plan.host, snapshot), choose_manager(plan, snapshot)
+    plan.stack, plan.stacks, problems = chosen.own, chosen.by_id, chosen.problems
+    plan_tools(fleet, plan, snapshot, manager)
+    plan.notes += dict.fromkeys(filter(None, map(without_nvcc, plan.stacks.values())))
     for service in plan.services:
-        service.stack, service.lock = snapshot.layout.stacks / plan.stack.id, plan.stack.lock
+        stack = chosen.by_service[service.name]
+        service.stack, service.lock = snapshot.layout.stacks / stack.id, stack.lock
     occupancy = Occupancy(plan)
     if plan.on_gpus and not problems:
         problems += place(occupancy)
@@ -168,8 +171,7 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     problems += _address_problems(plan.host, plan.services, snapshot)
     plan.problems = list(dict.fromkeys(problems))
     for service in plan.services:
-        service.process = process_of(service, plan.stack)
+        service.process = process_of(service, chosen.by_service[service.name])
     if not plan.problems:
-        manager = choose_manager(plan, snapshot)
         plan.release = make_release(plan, plan.services, manager)
         plan.older_entries = {entry["name"]: entry for entry in entries_without_wait(plan, manager)}

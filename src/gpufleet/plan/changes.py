@@ -11,10 +11,11 @@ from gpufleet.agent.core.drift import reasons_to_reload, reasons_to_start
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.batches import waited_for
 from gpufleet.plan.firewall import firewall_problems, shuts_out
+from gpufleet.plan.installed import current_stacks
 from gpufleet.plan.mistaken_keys import mistaken_keys
 from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import PlannedService, Service
+from gpufleet.services.base import PlannedService, Service, archives_of
 from gpufleet.settings import Invalid, ModelRef, in_workspace
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
@@ -22,6 +23,8 @@ from gpufleet.stacks.bundle import Bundle
 
 # cu130 unpacks to 2.2 times the size of its packages. The rest is for caches and builds during the install.
 UNPACKED_RATIO = 2.8
+# Without CUDA's libraries, packages compress better.
+LIGHT_UNPACKED_RATIO = 6
 # The switch itself stops nothing until it has written all that it needs. This only says so sooner.
 SWITCH_BYTES = 5_000_000
 # Parts of a snapshot that a deploy can do without. Whether it needs the driver is the plan's to say.
@@ -56,42 +59,65 @@ def missing_sources(archive: Archive) -> Iterator[PlanProblem]:
             yield PlanProblem("model.files", message, "Put it there, or correct its path in the inventory.")
 
 
+def _unpacked_size(stack: StackPlan) -> int:
+    ratio = UNPACKED_RATIO if stack.lock.cuda else LIGHT_UNPACKED_RATIO
+    return int(ratio * sum(package.size for package in stack.lock.packages))
+
+
+def _with_ops(stack: StackPlan) -> str:
+    if not stack.lock.deepspeed_ops:
+        return ""
+    ops, architectures = ", ".join(stack.build.ops) or "no ops", " and ".join(stack.build.architectures)
+    return f", with {ops} for compute capability {architectures}" if architectures else f", with {ops}"
+
+
 @dataclass
 class Changes:
     plan: HostPlan
     snapshot: Snapshot
-    stack: StackPlan
     workspace: Path
 
     @classmethod
     def of(cls, plan: HostPlan, workspace: Path) -> "Changes | None":
         """None for a host that deploys leave alone, or that did not answer."""
-        return cls(plan, plan.snapshot, plan.stack, workspace) if plan.snapshot and plan.stack else None
+        return cls(plan, plan.snapshot, workspace) if plan.snapshot and plan.stacks else None
 
     @cached_property
     def bundle(self) -> Bundle | None:
         folder = self.plan.host.settings.bundle
         return Bundle(in_workspace(self.workspace, folder)) if folder else None
 
-    @property
-    def stack_is_new(self) -> bool:
-        return self.stack.id not in self.snapshot.built_stacks
+    def is_new(self, stack: StackPlan) -> bool:
+        return stack.id not in self.snapshot.built_stacks
+
+    @cached_property
+    def stacks_due(self) -> list[StackPlan]:
+        """Those to build or restore. The probe examines only the current ones, so others are verified before use."""
+        present = current_stacks(self.snapshot)
+        return [one for one in self.plan.stacks.values() if one.id not in present or present[one.id].changes]
 
     @property
     def stack_is_due(self) -> bool:
-        """Only the current stack is examined by the probe, so another must be verified before it is used."""
-        current = self.snapshot.stack
-        return current is None or current.id != self.stack.id or bool(current.changes)
+        return bool(self.stacks_due)
+
+    @property
+    def hub_stack(self) -> StackPlan | None:
+        """The stack whose client downloads the models, if any are to be downloaded."""
+        return self.plan.tools if self.models and not self.plan.host.settings.bundle else None
+
+    @cached_property
+    def new_stacks(self) -> list[StackPlan]:
+        return list(filter(self.is_new, dict.fromkeys(filter(None, [*self.plan.stacks.values(), self.hub_stack]))))
 
     @property
     def download_size(self) -> int:
-        cached = set(self.snapshot.cached)
-        return sum(package.size for package in self.stack.lock.packages if package.sha256 not in cached)
+        """Of the new stacks. A package that several have comes once."""
+        sizes = {package.sha256: package.size for stack in self.new_stacks for package in stack.lock.packages}
+        return sum(sizes[checksum] for checksum in sizes.keys() - self.snapshot.cached)
 
     @property
     def disk_needed(self) -> int:
-        unpacked = int(UNPACKED_RATIO * sum(package.size for package in self.stack.lock.packages))
-        return self.download_size + unpacked if self.stack_is_new else 0
+        return self.download_size + sum(map(_unpacked_size, self.new_stacks))
 
     def _is_due(self, key: str) -> bool:
         return key in self.snapshot.models and self.snapshot.models[key].replace
@@ -103,13 +129,15 @@ class Changes:
 
     @cached_property
     def archives(self) -> list[Archive]:
-        found = {item.file: item for service in self.plan.services for item in service.spec.archives(self.workspace)}
+        found = {
+            item.file: item for service in self.plan.services for item in archives_of(service.spec, self.workspace)
+        }
         return [archive for archive in found.values() if self._is_due(archive.file)]
 
     def users_of(self, item: ModelRef | Archive) -> list[str]:
         def loads(spec: Service) -> list[ModelRef] | list[Archive]:
             # A service with archives loads those, and not the models that they were built from.
-            return spec.archives(self.workspace) or spec.model_refs()
+            return archives_of(spec, self.workspace) or spec.model_refs()
 
         return [service.name for service in self.plan.services if item in loads(service.spec)]
 
@@ -118,9 +146,10 @@ class Changes:
         """The services to start or restart, each with its reasons."""
         items: list[ModelRef | Archive] = [*self.models, *self.archives]
         reloading = {name for item in items for name in self.users_of(item)}
+        reloading |= {service.name for stack in self.stacks_due for service in self.plan.services_on(stack)}
         seen = {name: service.to_json() for name, service in self.snapshot.services.items()}
         for name, service in seen.items():
-            service["outdated"] |= self.stack_is_due or name in reloading
+            service["outdated"] |= name in reloading
         entries = self.plan.release["services"] if self.plan.release else []
         return {entry["name"]: why for entry in entries if (why := reasons_to_start(entry, seen.get(entry["name"])))}
 
@@ -240,9 +269,10 @@ class Changes:
                     yield PlanProblem("service.config", message, f"Deploy {peer.host} first, or along with this host.")
 
     def missing_packages(self) -> Iterator[PlanProblem]:
-        if self.bundle and self.stack_is_due and self.download_size and not self.bundle.has_stack(self.stack.lock):
-            name = self.stack.lock.name
-            yield self._not_bundled("stack.packages", f"the stack {name}", f" --stack {name}")
+        for stack in self.stacks_due:
+            if self.bundle and not self.bundle.has_stack(stack.lock, set(self.snapshot.cached)):
+                option = "" if stack is self.plan.tools else f" --stack {stack.lock.name}"
+                yield self._not_bundled("stack.packages", f"the stack {stack.lock.name}", option)
 
     def missing_inputs(self) -> Iterator[PlanProblem]:
         """What must be provided before a deploy. `plan` only warns of these."""
@@ -272,16 +302,15 @@ class Changes:
         if self.snapshot.installed and self.snapshot.state.is_unclaimed:
             yield "record that the prefix is this inventory's"
         obtain = "upload from the bundle" if self.bundle else "download"
-        if self.stack_is_new:
-            if self.download_size:
-                yield f"{obtain} {human_size(self.download_size)} of packages: Python, torch, CUDA, Java and the rest"
-            ops = ", ".join(self.stack.build.ops) or "no ops"
-            if self.stack.build.architectures:
-                ops += f" for compute capability {' and '.join(self.stack.build.architectures)}"
-            place = f"{self.snapshot.layout.prefix} ({human_size(self.disk_needed)} of disk)"
-            yield f"install the stack in {place}, with {ops}"
-        elif self.snapshot.stack and self.snapshot.stack.id == self.stack.id:
-            yield from (f"restore the stack: {change.message}" for change in self.snapshot.stack.changes)
+        if self.download_size:
+            names = dict.fromkeys(stack.lock.name for stack in self.new_stacks)
+            yield f"{obtain} {human_size(self.download_size)} of packages for {', '.join(names)}"
+        for stack in self.new_stacks:
+            place = f"{self.snapshot.layout.prefix} ({human_size(_unpacked_size(stack))} of disk)"
+            yield f"install the stack {stack.lock.name} in {place}{_with_ops(stack)}"
+        present = current_stacks(self.snapshot)
+        for stack in (stack for stack in self.stacks_due if stack.id in present):
+            yield from (f"restore the stack {stack.lock.name}: {one.message}" for one in present[stack.id].changes)
         yield from (f"{obtain} the model {ref.label}" for ref in self.models)
         yield from (f"{'build' if item.recipe else 'upload'} the archive of {item.name}" for item in self.archives)
         if self.firewall_is_due:
@@ -294,5 +323,7 @@ class Changes:
             running = name in self.snapshot.services and self.snapshot.services[name].pid
             yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"
         yield from (f"reload {name}: {'; '.join(reasons)}" for name, reasons in self.reloads.items())
-        if self.release_is_due and not (self.starts or self.reloads or self.removals or self.stack_is_due):
+        if self.release_is_due and not (
+            self.starts or self.reloads or self.removals or self.plan.stack in self.stacks_due
+        ):
             yield "write a new release, and restart nothing"

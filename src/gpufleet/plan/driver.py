@@ -10,14 +10,13 @@ from packaging.version import Version
 from gpufleet.agent.protocol.driver import WantedDriver
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
+from gpufleet.fleet.stacks import Locks
 from gpufleet.plan.driver_choice import Choice
-from gpufleet.plan.gpus import with_deciding_gpus
 from gpufleet.plan.no_gpu import known_complaint, no_gpu
 from gpufleet.plan.occupancy import BYSTANDERS, is_idle
 from gpufleet.plan.stack import least_driver
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.system import System
-from gpufleet.stacks.lock import Lockfile
 
 NVIDIA_REPOSITORIES = "https://developer.download.nvidia.com/compute/cuda/repos"
 # Their programs draw the login screen.
@@ -149,11 +148,11 @@ def _install_summary(choice: Choice, snapshot: Snapshot) -> str:
     return f"{choice}{fabric}{f' (which leaves the old GPU {left_out} without a driver)' if left_out else ''}"
 
 
-def plan_driver(host: FleetHost, locks: list[Lockfile], snapshot: Snapshot, system: System) -> DriverPlan:
+def plan_driver(host: FleetHost, locks: Locks, snapshot: Snapshot, system: System) -> DriverPlan:
     settings = host.settings
     if settings.device == "cpu" or ((settings.device == "auto" or host.needs_no_gpu) and not system.devices):
         return DriverPlan("nothing", "it uses no GPU")
-    choice = Choice(settings, system, snapshot.nvidia, least_driver(locks, with_deciding_gpus(host, snapshot)))
+    choice = Choice(settings, system, snapshot.nvidia, least_driver(locks, host, snapshot))
     needs = _needs(choice, snapshot)
     if needs is None:
         return DriverPlan("nothing", "it has a driver", problems=[no_gpu(snapshot, str(choice.needed))])

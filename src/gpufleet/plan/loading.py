@@ -1,10 +1,11 @@
-"""Whether a host's stack can load its services' models."""
+"""Whether services' stacks can load their models."""
 
 import re
 from collections.abc import Collection, Iterator
 
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.fit import fit_on, is_loaded
+from gpufleet.plan.installed import current_stacks, released_stack
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.services.base import PlannedService
@@ -22,9 +23,8 @@ def has_loaded(service: PlannedService, plan: HostPlan, occupancy: Occupancy) ->
     """It runs with these packages and this model, which says more than any table."""
     snapshot = occupancy.snapshot
     seen = snapshot.services.get(service.name)
-    if not (service.listener and seen and plan.stack and snapshot.stack):
-        return False
-    if snapshot.stack.lock_digest != plan.stack.lock.digest:
+    running = current_stacks(snapshot).get(released_stack(snapshot, service.name) or "")
+    if not (service.listener and seen and running and service.lock and running.lock_digest == service.lock.digest):
         return False
     if service.gpus and not is_loaded(fit_on(service.gpus, service, occupancy), occupancy):
         return False
@@ -38,7 +38,9 @@ def _other_stacks(service: PlannedService, locks: Collection[Lockfile]) -> str:
     able = [
         f'"{lock.name}" (driver {lock.least_driver})'
         for lock in locks
-        if lock.transformers and not any(service.spec.obstacles(service, service.gpus, lock))
+        if service.spec.kind in lock.runnable_kinds
+        and lock.transformers
+        and not any(service.spec.obstacles(service, service.gpus, lock))
     ]
     return f'Set "stack" to one that can: {", ".join(able)}. Or: ' if able else ""
 

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 from packaging.version import Version
 
 from gpufleet.agent.actions import wheels
 from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.core.layout import stack_environment
 from gpufleet.agent.protocol.releases import Release, ServiceEntry
+from gpufleet.agent.protocol.stacks import StackRequest
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
 from gpufleet.plan.gpus import deciding_gpus, own_gpus
@@ -27,7 +29,7 @@ from gpufleet.stacks.lock import Lockfile
 class StackPlan:
     lock: Lockfile
     build: Build
-    reason: str
+    reason: str = ""
     passed_over: dict[str, str] = field(default_factory=dict)
     """Why each other candidate lost."""
     omitted_ops: tuple[str, ...] = ()
@@ -45,9 +47,26 @@ class StackPlan:
     def on_gpus(self) -> bool:
         return self.build.accelerator == "cuda"
 
-    def to_json(self) -> dict[str, Any]:
-        lock = self.lock.model_dump(exclude={"extras"})
-        return {"id": self.id, "lock": lock, "lock_digest": self.lock.digest, "build": self.build.to_json()}
+    def environment(self, folder: Path, home: Path) -> dict[str, str]:
+        """Return what its programs run with, without the variables of the parts that it lacks."""
+        env, lock = stack_environment(folder, self.build.accelerator, home), self.lock
+        if lock.deepspeed_ops:
+            return env
+        parts = {
+            "CUDA_HOME": lock.toolkit,
+            "JAVA_HOME": lock.version_of("openjdk"),
+            "TORCH_EXTENSIONS_DIR": lock.has_torch,
+            "DS_ACCELERATOR": lock.version_of("deepspeed"),
+        }
+        return {name: value for name, value in env.items() if parts.get(name, True)}
+
+    def to_json(self) -> StackRequest:
+        return {
+            "id": self.id,
+            "lock": self.lock.to_json(),
+            "lock_digest": self.lock.digest,
+            "build": self.build.to_json(),
+        }
 
 
 @dataclass(frozen=True)
@@ -71,7 +90,9 @@ class HostPlan:
     stack: StackPlan | None = None
     """The host's own."""
     stacks: dict[str, StackPlan] = field(default_factory=dict)
-    """All that it needs, by id."""
+    """All that its release needs, by id."""
+    tools: StackPlan | None = None
+    """It is among `stacks` only under supervisord. Elsewhere it is installed when a model is to be downloaded."""
     release: Release | None = None
     """As the agent takes it. None unless the host is deployed to and every service could be described."""
     older_entries: dict[str, ServiceEntry] = field(default_factory=dict)
@@ -96,6 +117,8 @@ class HostPlan:
         if stack is self.stack:
             return self.snapshot.stack
         present = current_stacks(self.snapshot)
+        if stack is self.tools:
+            return present.get(self.snapshot.release.tools or "") if self.snapshot.release else None
         ids = [stack.id, *(released_stack(self.snapshot, service.name) for service in self.services_on(stack))]
         return next((present[one] for one in ids if one in present), None)
 
@@ -143,7 +166,11 @@ class HostPlan:
         """The working ones that its torch must run on, and the others that it can."""
         if not self.snapshot or not self.on_gpus:
             return []
-        needed = self._given | {gpu.index for gpu in deciding_gpus(self.host, self.snapshot)}
+        stack = self.torch_stack
+        services = self.services_on(stack) if stack else self.services
+        needed = {gpu.index for service in services for gpu in service.gpus}
+        if stack is self.stack:
+            needed |= {gpu.index for gpu in deciding_gpus(self.host, self.snapshot, [one.spec for one in services])}
         code = torch.code if (torch := self.runtime.torch) else None
         return [
             gpu

@@ -1,14 +1,14 @@
-"""Which of DeepSpeed's ops a host builds, for which GPUs, and with which nvcc."""
+"""Which of DeepSpeed's ops a stack gets, for which GPUs, and with which nvcc."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from packaging.version import Version
 
 from gpufleet.agent.actions.cuda_home import FROM_HOST
 from gpufleet.errors import PlanProblem
-from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.gpus import deciding_gpus
 from gpufleet.plan.model import StackPlan
+from gpufleet.services.base import LoadsOps, Service
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.stacks import Build
 from gpufleet.snapshot.tooling import HostToolkit
@@ -16,58 +16,82 @@ from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
 
 
-def _host_toolkit(lock: Lockfile, snapshot: Snapshot) -> HostToolkit | None:
-    """The one that the stack has already, or else the nearest to torch's CUDA."""
-    wanted = Version(lock.cuda)
+@dataclass(frozen=True)
+class Needs:
+    """What services need in a stack, beyond its lock's own packages and the host's ops."""
+
+    extras: frozenset[str] = frozenset()
+    ops: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, *specs: Service) -> "Needs":
+        return cls.of_kinds(*map(type, specs))
+
+    @classmethod
+    def of_kinds(cls, *kinds: type[Service]) -> "Needs":
+        ops = frozenset(op for kind in kinds if issubclass(kind, LoadsOps) for op in kind.ops)
+        return cls(frozenset(kind.extra for kind in kinds if kind.extra), ops)
+
+
+def _host_toolkit(version: str, snapshot: Snapshot, before: Build | None) -> HostToolkit | None:
+    """Return the one that the stack has already, or else the nearest to torch's CUDA."""
+    wanted = Version(version)
     usable = [toolkit for toolkit in snapshot.toolkits if Version(toolkit.version).major == wanted.major]
-    if snapshot.stack and snapshot.stack.build.toolkit in usable:
-        return snapshot.stack.build.toolkit
+    if before and before.toolkit in usable:
+        return before.toolkit
     return min(usable, key=lambda toolkit: abs(Version(toolkit.version).minor - wanted.minor - 0.1), default=None)
 
 
+def _cuda_major(lock: Lockfile) -> int:
+    return Version(lock.cuda or "0").major
+
+
 def _get_toolkit(lock: Lockfile) -> str:
-    major = Version(lock.cuda).major
     return (
-        f"Install a CUDA {major} toolkit on the host, in a folder that only root can write (name it with cuda_home if "
-        "it is not in /usr/local), and deploy."
+        f"Install a CUDA {_cuda_major(lock)} toolkit on the host, in a folder that only root can write (name it with "
+        "cuda_home if it is not in /usr/local), and deploy."
     )
 
 
-def _lacking(host: FleetHost, lock: Lockfile, build: Build, omitted: tuple[str, ...]) -> Iterator[PlanProblem]:
-    for spec in host.services.values():
-        if spec.extra and spec.extra not in lock.extras:
-            fix = "Derive the stack from a built-in one, and run `invoke lock`."
-            yield PlanProblem("stack.packages", f"{lock.name} lacks the packages that {spec.name} needs", fix)
-        elif spec.ops and omitted:
-            message = f"{spec.name} needs {', '.join(spec.ops)}, and {lock.name} has no nvcc to build them"
-            yield PlanProblem("toolkit.files", message, _get_toolkit(lock))
-    if absent := [op for op in host.settings.deepspeed_ops or [] if op not in lock.deepspeed_ops[build.accelerator]]:
-        message = f"{', '.join(absent)} cannot be built for device {build.accelerator}"
+def lacking(stack: StackPlan, spec: Service) -> Iterator[PlanProblem]:
+    """Yield what a service needs, and its stack cannot have."""
+    lock, ops = stack.lock, Needs.of(spec).ops
+    if (spec.extra and spec.extra not in lock.extras) or (ops and not lock.deepspeed_ops):
+        fix = "Derive the stack from a built-in one, and run `invoke lock`."
+        yield PlanProblem("stack.packages", f"{lock.name} lacks the packages that {spec.name} needs", fix)
+    elif ops and stack.omitted_ops:
+        message = f"{spec.name} needs {', '.join(sorted(ops))}, and {lock.name} has no nvcc to build them"
+        yield PlanProblem("toolkit.files", message, _get_toolkit(lock))
+
+
+def unbuildable(stack: StackPlan, chosen: list[str] | None) -> Iterator[PlanProblem]:
+    """Yield a problem if the inventory names ops that are not for the stack's device."""
+    table, device = stack.lock.deepspeed_ops, stack.build.accelerator
+    if table and (absent := [op for op in chosen or [] if op not in table[device]]):
+        message = f"{', '.join(absent)} cannot be built for device {device}"
         yield PlanProblem("extensions.abi", message, "Take it out of deepspeed_ops.")
 
 
-def plan_ops(
-    host: FleetHost, lock: Lockfile, snapshot: Snapshot, on_gpu: bool
-) -> tuple[Build, tuple[str, ...], list[PlanProblem]]:
-    """The build, the ops that it goes without, and why the host cannot do with that."""
-    chosen = host.settings.deepspeed_ops
-    needed = [op for spec in host.services.values() for op in spec.ops if on_gpu]
-    ops = sorted({*needed, *(["fused_adam" if on_gpu else "cpu_adam"] if chosen is None else chosen)})
+def plan_build(
+    lock: Lockfile, needs: Needs, chosen: list[str] | None, snapshot: Snapshot, on_gpu: bool, before: Build | None
+) -> StackPlan:
+    """Work out how a lock is built on a host. `chosen` has the inventory's ops; `before` is the last build."""
+    default = ["fused_adam" if on_gpu else "cpu_adam"]
+    ops = (
+        sorted({*(needs.ops if on_gpu else ()), *(default if chosen is None else chosen)}) if lock.deepspeed_ops else []
+    )
     borrows = on_gpu and lock.toolkit == FROM_HOST
-    toolkit = _host_toolkit(lock, snapshot) if borrows else None
+    toolkit = _host_toolkit(lock.cuda, snapshot, before) if borrows and lock.cuda else None
     omitted = tuple(ops) if borrows and toolkit is None else ()
     ops = [] if omitted else ops
     nvcc = toolkit.version if toolkit else lock.cuda
-    deciding = deciding_gpus(host, snapshot)
-    gpus = [
-        one for one in snapshot.driver.working_gpus if one in deciding or cuda.runs(lock.architectures, one.capability)
-    ]
+    gpus = [one for one in snapshot.driver.working_gpus if cuda.runs(lock.architectures, one.capability)]
     targets = {cuda.target(gpu.capability, nvcc) for gpu in gpus if on_gpu and ops}
     architectures = [cuda.dotted(one) for one in sorted(filter(None, targets))]
     # A GPU that does not answer has not gone.
     blind = snapshot.driver.error or any(gpu.error for gpu in snapshot.driver.gpus)
-    if on_gpu and ops and blind and snapshot.stack and set(architectures) <= set(snapshot.stack.build.architectures):
-        architectures = snapshot.stack.build.architectures
+    if on_gpu and ops and blind and before and set(architectures) <= set(before.architectures):
+        architectures = before.architectures
     build = Build(
         accelerator="cuda" if on_gpu else "cpu",
         ops=ops,
@@ -76,12 +100,12 @@ def plan_ops(
         cpu_type=snapshot.cpu_type if any(not on_gpu or op.startswith("cpu_") for op in ops) else None,
         toolkit=toolkit,
     )
-    return build, omitted, list(_lacking(host, lock, build, omitted))
+    return StackPlan(lock.with_extras(needs.extras), build, omitted_ops=omitted)
 
 
 def without_nvcc(stack: StackPlan) -> PlanProblem | None:
     if stack.lock.toolkit != FROM_HOST or stack.build.accelerator != "cuda" or stack.build.toolkit:
         return None
     lost = ", ".join(stack.omitted_ops) or "new extensions"
-    message = f"the host has no CUDA {Version(stack.lock.cuda).major} toolkit, so {stack.lock.name} goes without {lost}"
+    message = f"the host has no CUDA {_cuda_major(stack.lock)} toolkit, so {stack.lock.name} goes without {lost}"
     return PlanProblem("toolkit.files", message, _get_toolkit(stack.lock))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpufleet.agent.core.disk import digest_of
-from gpufleet.agent.core.layout import SERVICE_VARIABLE, stack_environment
+from gpufleet.agent.core.layout import SERVICE_VARIABLE
 from gpufleet.agent.protocol.releases import Release, ServiceEntry
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.model import HostPlan, StackPlan
@@ -46,7 +46,7 @@ def _no_proxy(service: PlannedService) -> dict[str, str]:
 def _own_process(service: PlannedService, stack: StackPlan) -> Process:
     own = service.spec.process(service)
     env = {
-        **stack_environment(service.stack, stack.build.accelerator, service.work),
+        **stack.environment(service.stack, service.work),
         SERVICE_VARIABLE: str(service.work),
         **own.env,
         **service.spec.env,
@@ -60,7 +60,12 @@ def process_of(service: PlannedService, stack: StackPlan) -> Process:
     if not service.gpus:
         return own
     # Half, so that a deploy sees it end with the cause before its own wait is over.
-    wait = ["--seconds", str(max(1, service.spec.start_timeout // 2)), "--cuda", stack.lock.cuda.partition(".")[0]]
+    wait = [
+        "--seconds",
+        str(max(1, service.spec.start_timeout // 2)),
+        "--cuda",
+        (stack.lock.cuda or "0").partition(".")[0],
+    ]
     wait += ["--gpus", ",".join(gpu.uuid for gpu in service.gpus)]
     wait += ["--ids", ",".join(str(gpu.index) for gpu in service.gpus)] * own.by_index
     command = [f"{service.stack}/bin/python", f"{service.files}/{AWAIT_GPUS}", *wait, "--", *own.command]
@@ -69,23 +74,23 @@ def process_of(service: PlannedService, stack: StackPlan) -> Process:
 
 def entries_without_wait(plan: HostPlan, manager: str) -> Iterator[ServiceEntry]:
     """As versions of gpufleet with no wait for CUDA wrote them, for the services that still run so."""
-    assert plan.stack and plan.snapshot
+    assert plan.snapshot
     for service in plan.services:
         seen = plan.snapshot.services.get(service.name)
         if service.gpus and seen and AWAIT_GPUS not in seen.files:
-            own = _own_process(service, plan.stack)
+            own = _own_process(service, plan.stacks[service.stack.name])
             indexes = {} if own.by_index else gpu_variables(service.gpus, by_index=True)
-            yield _entry(service, replace(own, env=own.env | indexes), manager, plan.snapshot.root)
+            yield _entry(plan, service, replace(own, env=own.env | indexes), manager)
 
 
-def _entry(service: PlannedService, process: Process | None, manager: str, root: bool) -> ServiceEntry:
-    assert process
+def _entry(plan: HostPlan, service: PlannedService, process: Process | None, manager: str) -> ServiceEntry:
+    assert process and plan.snapshot
     if manager == "systemd":
         files = process.files
         definition = render("systemd.service", service=service, process=process, awaits_gpus=AWAIT_GPUS in files)
     else:
         files = process.files | {"start.sh": render("start.sh", process=process)}
-        definition = render("supervisor.conf", service=service, switch_user=root)
+        definition = render("supervisor.conf", service=service, switch_user=plan.snapshot.root)
     fixed = service.spec.fixed_ports()
     wanted = {key: port for key, port in service.spec.wanted_ports().items() if key not in fixed}
     limit = service.memory_limit
@@ -103,30 +108,34 @@ def _entry(service: PlannedService, process: Process | None, manager: str, root:
     }
     if service.gpus:
         entry["gpu_indexes"] = [gpu.index for gpu in service.gpus]
+    if plan.stack_of(service) is not plan.stack:
+        entry["stack"] = service.stack.name
     if process.reload:
         entry["files"] = files | process.reload.files
         entry["reload"] = {"files": sorted(process.reload.files), "command": list(process.reload.command)}
     return entry
 
 
-def _run_script(plan: HostPlan, stack: StackPlan, snapshot: Snapshot) -> str:
-    """For users' own programs. Its paths go through `current`, so they are the same on all hosts with one prefix."""
-    env = stack_environment(snapshot.layout.current / "stack", stack.build.accelerator, Path("/"))
+def _programs(plan: HostPlan, stack: StackPlan, snapshot: Snapshot) -> dict[str, str]:
+    """Write the wrappers for users' own programs. They go through `current`, so hosts with one prefix agree."""
+    env = stack.environment(snapshot.layout.current / "stack", Path("/"))
     fixed = {name: value for name, value in env.items() if name not in ("HOME", "LANG", "PATH", "TORCH_EXTENSIONS_DIR")}
-    return render("run.sh", current=snapshot.layout.current, stack=stack.id, env=fixed, defaults=plan.collective_env)
+    return {
+        "run": render(
+            "run.sh", current=snapshot.layout.current, stack=stack.id, env=fixed, defaults=plan.collective_env
+        ),
+        "python": f'#!/bin/sh\nexec {snapshot.layout.current}/run python "$@"\n',
+    }
 
 
 def make_release(plan: HostPlan, services: list[PlannedService], manager: str) -> Release:
     stack, snapshot = plan.stack, plan.snapshot
-    assert stack and snapshot
+    assert snapshot
     release: Release = {
         "id": "",
-        "stack": stack.id,
+        "stack": stack.id if stack else None,
         "cards": sorted(gpu.uuid for gpu in plan.own_gpus if not gpu.error),
-        "programs": {
-            "run": _run_script(plan, stack, snapshot),
-            "python": f'#!/bin/sh\nexec {snapshot.layout.current}/run python "$@"\n',
-        },
+        "programs": _programs(plan, stack, snapshot) if stack else {},
         # With these, a host can still be planned while a peer does not answer.
         "addresses": {
             peer.host: peer.address
@@ -134,6 +143,11 @@ def make_release(plan: HostPlan, services: list[PlannedService], manager: str) -
             for peer in service.spec.addressed(service.upstreams)
             if peer.host != service.host and peer.address
         },
-        "services": [_entry(service, service.process, manager, snapshot.root) for service in services],
+        "services": [_entry(plan, service, service.process, manager) for service in services],
     }
+    # Left out where they say nothing, so that such a release keeps its id and its format.
+    if list(plan.stacks) != [release["stack"]]:
+        release["stacks"] = sorted(plan.stacks)
+    if plan.tools and plan.tools.id in plan.stacks:
+        release["tools"] = plan.tools.id
     return release | {"id": digest_of({key: value for key, value in release.items() if key != "id"})}

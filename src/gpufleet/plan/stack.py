@@ -1,121 +1,150 @@
-"""Choosing a host's stack and device."""
+"""Choosing the lock and the device for a host's own stack, and for each service's."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.gpus import with_deciding_gpus
-from gpufleet.plan.health import within_reach
-from gpufleet.plan.model import StackPlan
-from gpufleet.plan.no_gpu import OR_CPU, no_gpu
-from gpufleet.plan.ops import plan_ops
+from gpufleet.fleet.stacks import (
+    Locks,
+    followers,
+    general_locks,
+    host_locks,
+    kind_locks,
+    service_locks,
+    wants_gpus,
+)
+from gpufleet.plan.gpus import deciding_gpus, with_only
+from gpufleet.plan.installed import current_stacks, lock_name, released_stack
+from gpufleet.plan.stack_fit import gpu_problems, misfits, nearest, needed_driver, passed_over
+from gpufleet.services.base import Service
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
 
-
-def _system_problem(lock: Lockfile, snapshot: Snapshot) -> PlanProblem | None:
-    if snapshot.machine != "Linux x86_64":
-        return PlanProblem(
-            "stack.packages", f"the stacks are for Linux x86_64, not {snapshot.machine}", "Use another host."
-        )
-    if not snapshot.glibc or Version(snapshot.glibc) < Version(lock.least_glibc):
-        message = f"{lock.name} needs glibc {lock.least_glibc}, and the host has {snapshot.glibc or 'none'}"
-        return PlanProblem("stack.packages", message, "Upgrade the host's operating system.")
-    return None
+NO_GPU_NEEDED = "its services need no GPU"
 
 
-def _needed_driver(lock: Lockfile, snapshot: Snapshot) -> str:
-    blackwell = any(gpu.capability >= cuda.BLACKWELL for gpu in snapshot.driver.working_gpus)
-    return max(lock.least_driver, cuda.BLACKWELL_DRIVER, key=Version) if blackwell else lock.least_driver
+@dataclass(frozen=True)
+class Choice:
+    """A lock, with the device that it is to run on."""
+
+    lock: Lockfile
+    on_gpu: bool
+    reason: str
+    passed_over: dict[str, str]
+    suits_gpus: bool
+    """It could run on the GPUs, whether or not it is to."""
+    problems: list[PlanProblem]
 
 
-def _gpu_problems(lock: Lockfile, snapshot: Snapshot) -> Iterator[PlanProblem]:
-    """Those that no new driver fixes come first."""
-    driver, needed = snapshot.driver, _needed_driver(lock, snapshot)
-    if driver.error or not driver.working_gpus:
-        yield no_gpu(snapshot, needed)
-        return
-    if gpu := next((gpu for gpu in driver.working_gpus if not cuda.runs(lock.architectures, gpu.capability)), None):
-        yield PlanProblem("gpu.arch", f"{lock.name} is not compiled for {gpu.label}", f"Use a stack that has, {OR_CPU}")
-    if Version(driver.version) < Version(needed):
-        message = f"{lock.name} needs driver {needed} or newer, and the host has {driver.version}"
-        fix = within_reach(snapshot, "Upgrade the driver to", "Rent a machine with driver")
-        yield PlanProblem("driver.version", message, f"{fix} {needed} or newer, {OR_CPU}")
+def takes_gpus(specs: Collection[Service]) -> bool:
+    return any(spec.gpu_request().count for spec in specs)
 
 
-def _misfits(lock: Lockfile, snapshot: Snapshot, on_gpu: bool) -> list[PlanProblem]:
-    return list(filter(None, [_system_problem(lock, snapshot), *(_gpu_problems(lock, snapshot) if on_gpu else ())]))
-
-
-def _nearest(locks: list[Lockfile], snapshot: Snapshot, on_gpu: bool) -> Lockfile:
-    """The first that fits. Failing that, the one that the smallest upgrade of the driver would make fit."""
-
-    def distance(lock: Lockfile) -> tuple[int, Version]:
-        checks = [problem.check for problem in _misfits(lock, snapshot, on_gpu)]
-        if checks == ["driver.version"]:
-            return 1, Version(_needed_driver(lock, snapshot))
-        return sum(2 for check in checks if check != "driver.version"), Version("0")
-
-    return min(locks, key=distance)
-
-
-def _kept(locks: list[Lockfile], snapshot: Snapshot) -> list[Lockfile]:
-    """By the release, since the record of a stack that is being rebuilt is missing."""
-    present = snapshot.release.stack.rpartition("-")[0] if snapshot.release and snapshot.release.stack else None
-    return [lock for lock in locks if lock.name == present]
-
-
-def least_driver(locks: list[Lockfile], snapshot: Snapshot) -> Version:
-    """The oldest with which the host gets a stack for its GPUs."""
-    candidates = _kept(locks, snapshot) or locks
-    if snapshot.driver.error:
-        return min(Version(lock.least_driver) for lock in candidates)
-    return Version(_needed_driver(_nearest(candidates, snapshot, on_gpu=True), snapshot))
-
-
-def _device(host: FleetHost, gpu: PlanProblem | None, snapshot: Snapshot) -> tuple[bool, str]:
-    """Whether it runs on its GPUs, and why."""
+def _device(host: FleetHost, idle: bool, gpu: PlanProblem | None, snapshot: Snapshot) -> tuple[bool, str]:
+    """Decide whether a stack runs on the GPUs, and say why. `idle` says that its services take none."""
     if host.settings.device == "cpu":
         return False, 'the inventory has "device": "cpu"'
-    if host.needs_no_gpu and (gpu or not host.settings.deepspeed_ops):
-        return False, "its services need no GPU"
+    if idle and (gpu or not host.settings.deepspeed_ops):
+        return False, NO_GPU_NEEDED
     if gpu is None:
         return True, f"driver {snapshot.driver.version}, glibc {snapshot.glibc} and every GPU suit it"
     # A driver that breaks must not move a serving host onto its CPU.
-    was_on_gpu = snapshot.stack is not None and snapshot.stack.build.accelerator == "cuda"
+    was_on_gpu = any(stack.build.accelerator == "cuda" for stack in current_stacks(snapshot).values())
     return host.settings.device == "cuda" or was_on_gpu, gpu.message
 
 
-def choose_stack(
-    host: FleetHost, locks: list[Lockfile], automatic: list[Lockfile], whole: Snapshot
-) -> tuple[StackPlan, list[PlanProblem]]:
-    """Name a stack even where there are problems, so that the rest of the plan can be shown."""
-    snapshot = with_deciding_gpus(host, whole)
-    kept = _kept(locks, snapshot)
-    for_gpus = _nearest(kept or locks, snapshot, on_gpu=True)
-    on_gpu, reason = _device(host, next(_gpu_problems(for_gpus, snapshot), None), snapshot)
+def _first_problem(
+    lock: Lockfile, others: list[Lockfile], snapshot: Snapshot, on_gpu: bool, advice: str
+) -> list[PlanProblem]:
+    """`advice` is added to the fix, with the name of one of the `others` that would do."""
+    problems = misfits(lock, snapshot, on_gpu)[:1]
+    if problems and (fitting := next((one for one in others if not misfits(one, snapshot, on_gpu)), None)):
+        return [replace(problems[0], fix=f'{problems[0].fix} Or set "stack": "{fitting.name}"{advice}.')]
+    return problems
+
+
+def _host_candidates(locks: Locks, host: FleetHost, snapshot: Snapshot) -> list[Lockfile]:
+    """A host keeps its lock. The release tells which, since the record of a stack that is being rebuilt is missing."""
+    candidates, present = host_locks(locks, host), lock_name(snapshot.release.stack if snapshot.release else None)
+    return [lock for lock in candidates if lock.name == present] or candidates
+
+
+def choose_for_host(locks: Locks, host: FleetHost, specs: Collection[Service], whole: Snapshot) -> Choice:
+    snapshot, candidates = with_only(deciding_gpus(host, whole, specs), whole), _host_candidates(locks, host, whole)
+    for_gpus = nearest(candidates, snapshot, on_gpu=True)
+    idle = host.needs_no_gpu or (bool(specs or not for_gpus.cuda) and not takes_gpus(specs))
+    on_gpu, reason = _device(host, idle, next(gpu_problems(for_gpus, snapshot), None), snapshot)
+    suits_gpus = host.settings.device != "cpu" and not misfits(for_gpus, snapshot, on_gpu=True)
     # It will keep this stack, and may get a service for its GPUs later.
-    minds_gpus = on_gpu or (host.settings.device != "cpu" and not _misfits(for_gpus, snapshot, on_gpu=True))
-    lock = _nearest(kept or locks, snapshot, minds_gpus)
+    lock = nearest(candidates, snapshot, on_gpu or suits_gpus)
+    others = host_locks(locks, host)
+    lost = passed_over(lock, others, snapshot, on_gpu or suits_gpus, "the host" if candidates != others else None)
+    problems = _first_problem(lock, general_locks(locks), snapshot, on_gpu, ", which suits this host")
+    return Choice(lock, on_gpu, reason, lost, suits_gpus, problems)
 
-    passed_over = {}
-    for other in (other for other in locks if other is not lock):
-        misfits = _misfits(other, snapshot, minds_gpus)
-        if misfits:
-            passed_over[other.name] = "; ".join(problem.message for problem in misfits)
-        elif kept and (locks.index(other) < locks.index(lock) or _misfits(lock, snapshot, on_gpu)):
-            passed_over[other.name] = f'it suits, but the host keeps {lock.name} until it has "stack": "{other.name}"'
-        else:
-            passed_over[other.name] = f"{lock.name} is newer"
 
-    problems = _misfits(lock, snapshot, on_gpu)[:1]
-    if problems and (fitting := next((one for one in automatic if not _misfits(one, snapshot, on_gpu)), None)):
-        problems = [
-            replace(problems[0], fix=f'{problems[0].fix} Or set "stack": "{fitting.name}", which suits this host.')
-        ]
-    build, omitted, op_problems = plan_ops(host, lock, whole, on_gpu)
-    return StackPlan(lock, build, reason, passed_over, omitted), problems or op_problems
+def _its_gpus(host: FleetHost, spec: Service, locks: list[Lockfile], whole: Snapshot) -> Snapshot:
+    """Return the snapshot with only the GPUs that a service's stack must suit.
+
+    Those are the ones that it names or has, or else all. Where no lock suits all, it is enough of them.
+    """
+    request, before, gpus = spec.gpu_request(), whole.remembered(spec.name), deciding_gpus(host, whole, [spec])
+    groups = [gpus]
+    if request.count and not request.ids:
+        groups.insert(0, [gpu for gpu in gpus if before and gpu.uuid in before.gpus])
+        groups += [[gpu for gpu in gpus if cuda.runs(lock.architectures, gpu.capability)] for lock in locks]
+    views = (with_only(group, whole) for group in groups if len(group) >= request.count)
+    return next(
+        (view for view in views if any(not misfits(lock, view, True) for lock in locks)), with_only(gpus, whole)
+    )
+
+
+def choose_for_service(
+    locks: Locks, host: FleetHost, spec: Service, whole: Snapshot, on_gpu: bool | None = None
+) -> Choice:
+    """Choose among a service's own locks. `on_gpu` is given where the host's other services have decided that."""
+    wanted = wants_gpus(host, spec) if on_gpu is None else on_gpu
+    candidates, present = service_locks(locks, spec, wanted), lock_name(released_stack(whole, spec.name))
+    ranked = sorted(candidates, key=lambda lock: lock.name != present)
+    snapshot = _its_gpus(host, spec, ranked, whole)
+    gpu = next(gpu_problems(nearest(ranked, snapshot, on_gpu=True), snapshot), None)
+    decided, reason = _device(host, False, gpu, snapshot) if takes_gpus([spec]) else (False, NO_GPU_NEEDED)
+    on_gpu = decided if on_gpu is None else on_gpu
+    if on_gpu != wanted:
+        return replace(choose_for_service(locks, host, spec, whole, on_gpu), reason=reason)
+    suits_gpus = host.settings.device != "cpu" and gpu is None
+    lock = nearest(ranked, snapshot, on_gpu or suits_gpus)
+    lost = passed_over(lock, candidates, snapshot, on_gpu or suits_gpus, spec.name if lock.name == present else None)
+    problems = _first_problem(lock, kind_locks(locks, spec.kind, on_gpu), snapshot, on_gpu, f" on {spec.name}")
+    return Choice(
+        lock,
+        on_gpu,
+        reason if on_gpu == decided else "the host's other services decide its device",
+        lost,
+        suits_gpus,
+        problems,
+    )
+
+
+def least_driver(locks: Locks, host: FleetHost, snapshot: Snapshot) -> Version:
+    """Return the oldest driver with which the host and each of its services get a stack for their GPUs."""
+    following = followers(locks, host)
+    groups = [(_host_candidates(locks, host, snapshot), list(following.values()))]
+    groups += [
+        (service_locks(locks, spec, on_gpus=True), [spec])
+        for place, spec in host.services.items()
+        if place not in following and takes_gpus([spec])
+    ]
+
+    def needed(candidates: list[Lockfile], specs: list[Service]) -> Version:
+        view = with_only(deciding_gpus(host, snapshot, specs), snapshot)
+        if snapshot.driver.error:
+            return min(Version(lock.least_driver or "0") for lock in candidates)
+        return Version(needed_driver(nearest(candidates, view, on_gpu=True), view))
+
+    having = [(candidates, specs) for candidates, specs in groups if any(lock.cuda for lock in candidates)]
+    return max((needed(*group) for group in having), default=Version(cuda.least_driver("11.0")))

@@ -9,11 +9,26 @@ from rich.text import Text
 from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import Plan
+from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import PlannedService, Process
 
 MAINTENANCE = "in maintenance; a deploy drains and stops what it still runs"
+
+
+def _pinned(stack: str | None, managed: bool) -> str | None:
+    return stack if managed and stack != "auto" else None
+
+
+def _stack(plan: HostPlan, stack: StackPlan) -> dict[str, Any]:
+    return {
+        "id": stack.id,
+        "name": stack.lock.name,
+        "device": stack.build.accelerator,
+        "reason": stack.reason,
+        "passed_over": stack.passed_over,
+        "services": [service.name for service in plan.services_on(stack)],
+    }
 
 
 def _service(service: PlannedService) -> dict[str, Any]:
@@ -21,6 +36,7 @@ def _service(service: PlannedService) -> dict[str, Any]:
     return {
         "name": service.name,
         "kind": service.spec.kind,
+        "stack": service.lock.name if service.lock else _pinned(service.spec.stack, service.managed),
         "gpus": [gpu.index for gpu in service.gpus],
         "command": process.command,
         "env": {name: mask_credentials(value) if "://" in value else value for name, value in process.env.items()},
@@ -42,19 +58,23 @@ def host_document(
     settings = plan.host.settings
     stack: str | None
     if changes:
-        stack, reason = changes.stack.lock.name, changes.stack.reason
+        stack, reason = (
+            (plan.stack.lock.name, plan.stack.reason) if plan.stack else (None, "its services are all under serve")
+        )
         problems = [*changes.refusals(), *changes.missing_dependencies(plans, chosen)]
     else:
-        stack = settings.stack if settings.managed and settings.stack != "auto" else None
+        stack = _pinned(settings.stack, settings.managed)
         reason = "it does not answer" if plan.host.deployed else MAINTENANCE if settings.managed else "unmanaged"
         problems = (
             [PlanProblem("host.reachable", failure.message, failure.fix)] if failure and plan.host.deployed else []
         )
+    device = plan.stack.build.accelerator if plan.stack else "cuda" if plan.must_have_gpus else "cpu"
     return {
         "stack": stack,
-        "device": changes.stack.build.accelerator if changes else None,
+        "device": device if changes else None,
         "reason": reason,
-        "passed_over": changes.stack.passed_over if changes else {},
+        "passed_over": plan.stack.passed_over if plan.stack else {},
+        "stacks": [_stack(plan, one) for one in plan.stacks.values()],
         "services": [_service(service) for service in plan.services],
         "changes": list(changes.steps()) if changes and not problems else [],
         "problems": _notes(problems),
@@ -65,10 +85,17 @@ def host_document(
 
 def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
     for name, host in hosts.items():
-        what = f"stack {host['stack']} on {host['device']}" if host["device"] else "left alone"
+        own = f"stack {host['stack']} on {host['device']}" if host["stack"] else "no stack of its own"
+        what = own if host["device"] else "left alone"
         yield Text.assemble((name, "bold"), f": {what} ({host['reason']})")
         for other, why in host["passed_over"].items():
             yield Text(f"  not {other}: {hanging(why, 4)}", style="dim")
+        for stack in host["stacks"][bool(host["stack"]) :]:
+            users = f" for {', '.join(stack['services'])}" * bool(stack["services"])
+            yield Text(f"  stack {stack['name']} on {stack['device']}{users} ({stack['reason']})")
+            yield from (
+                Text(f"    not {other}: {hanging(why, 6)}", style="dim") for other, why in stack["passed_over"].items()
+            )
         for service in host["services"] if host["device"] else []:
             gpus = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
             yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{gpus}")

@@ -38,7 +38,7 @@ class Driver:
 
     def _plan(self) -> DriverPlan:
         found = System.model_validate(self.remote.call(system.examine, PATIENT_SECONDS)())
-        return plan_driver(self.host, self.fleet.candidate_locks(self.host), self.snapshot, found)
+        return plan_driver(self.host, self.fleet.locks, self.snapshot, found)
 
     def _allowed_plan(self) -> DriverPlan:
         plan = self._plan()
@@ -100,7 +100,7 @@ class Driver:
         self._look_again()
         plan = self._plan()
         if not self.snapshot.driver.gpus and (plan.needs_change or plan.problems):
-            cause = no_gpu(self.snapshot, str(least_driver(self.fleet.candidate_locks(self.host), self.snapshot)))
+            cause = no_gpu(self.snapshot, str(least_driver(self.fleet.locks, self.host, self.snapshot)))
             raise HostError(f"the driver still does not work: {cause.message}", cause.fix)
         if plan.action not in ("nothing", "fix source"):
             fix = f"Read its logs: invoke diagnose --host {self.host.name}"

@@ -7,7 +7,7 @@ from gpufleet.agent.actions.models import DOWNLOAD_SECONDS
 from gpufleet.agent.protocol.releases import Release
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import Plan
+from gpufleet.plan.model import Plan, StackPlan
 from gpufleet.plan.release import make_release
 from gpufleet.rollout.maintenance import is_in_service
 from gpufleet.rollout.transfer import VERIFY_SECONDS, send_models, send_packages, sources_for
@@ -23,29 +23,37 @@ class Installer:
         self.wheels = Wheels(fleet.workspace, plan, remotes)
 
     def stacks(self, changes: Changes) -> None:
-        """Where `changes.stack_is_due`."""
+        """Build or restore each stack that is due."""
+        for planned in changes.stacks_due:
+            self._install(changes, planned)
+
+    def _install(self, changes: Changes, planned: StackPlan) -> None:
         remote, layout = self.remotes[changes.plan.host.name], changes.snapshot.layout
-        if not changes.stack_is_new and remote.call(stack.is_whole, VERIFY_SECONDS)(layout, changes.stack.id):
+        if not changes.is_new(planned) and remote.call(stack.is_whole, VERIFY_SECONDS)(layout, planned.id):
             return  # as after a rollback or a failed switch, so its gigabytes need not be sent or verified again
         # A host that may have to wait for another's ops downloads meanwhile. Otherwise it unpacks as it downloads.
-        beforehand = changes.bundle or self.several_hosts
+        beforehand = changes.bundle or (self.several_hosts and planned.build.ops)
         if beforehand:
-            send_packages(self.fleet, remote, changes)
-        sources = None if beforehand else sources_for(self.fleet, remote, changes)
-        with self.wheels.shared(remote, changes):
+            send_packages(self.fleet, remote, changes, planned.lock)
+        sources = None if beforehand else sources_for(self.fleet, remote)
+        with self.wheels.shared(remote, changes, planned):
             install = remote.run(stack.install, BUILD_SECONDS + DOWNLOAD_SECONDS * bool(sources))
-            install(layout=layout, stack=changes.stack.to_json(), sources=sources)
+            install(layout=layout, stack=planned.to_json(), sources=sources)
 
     def models(self, changes: Changes) -> None:
-        """Where `changes.models` or `changes.archives` has any."""
+        """Put the models and archives that are due in place, after the tools that download them."""
+        if changes.hub_stack:
+            self._install(changes, changes.hub_stack)
         send_models(self.fleet, self.remotes[changes.plan.host.name], changes)
 
 
 def release_without_services(changes: Changes) -> Release | None:
-    """The release that makes a host's stack current. None if it is so already, or if services would have to move."""
+    """Return the release that makes a host's stacks current, unless they are or services would have to move."""
     snapshot, release = changes.snapshot, make_release(changes.plan, [], "")
     # An onboarding checks the current stack, so the stopped services of an earlier try must not hold the old one.
     onboarding = snapshot.acceptance and snapshot.acceptance.state != "accepted" and not is_in_service(snapshot)
-    outdated = snapshot.release and snapshot.release.stack != changes.stack.id
+    outdated = snapshot.release and {snapshot.release.stack, *snapshot.release.stacks} - {None} != set(
+        changes.plan.stacks
+    )
     is_free = not snapshot.services or (onboarding and outdated)
     return release if is_free and not (snapshot.release and snapshot.release.id == release["id"]) else None

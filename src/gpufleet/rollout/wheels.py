@@ -9,7 +9,7 @@ from gevent.event import Event
 from gpufleet.agent.actions import wheels
 from gpufleet.agent.core.common import HostError
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import Plan
+from gpufleet.plan.model import Plan, StackPlan
 from gpufleet.rollout.transfer import VERIFY_SECONDS, upload
 from gpufleet.stacks.wheels import KeptWheels
 from gpufleet.transport.remote import Remote
@@ -26,7 +26,7 @@ class Wheels:
         self._first: dict[str, tuple[str, Event]] = {}
 
     def _collect(self, key: str, host: str) -> None:
-        """If this fails, other hosts only lose time."""
+        """Keep a host's wheel in the workspace. If this fails, other hosts only lose time."""
         remote, snapshot = self.remotes[host], self.plan[host].snapshot
         assert snapshot
         try:
@@ -36,17 +36,18 @@ class Wheels:
         except (HostError, OSError) as error:
             remote.host.log(f"its wheel could not be kept for identical hosts: {error}")
 
-    def _deliver(self, key: str, remote: Remote, changes: Changes) -> None:
+    def _deliver(self, remote: Remote, changes: Changes, stack: StackPlan) -> None:
+        key = stack.wheel
         if key not in changes.snapshot.wheels and (wheel := self.kept.get(key)):
-            remote.host.log(f"reusing {', '.join(changes.stack.build.ops)}, built on an identical host")
+            remote.host.log(f"reusing {', '.join(stack.build.ops)}, built on an identical host")
             upload(remote, changes, [wheel])
             remote.run(wheels.adopt, VERIFY_SECONDS)(layout=changes.snapshot.layout, name=key, file=wheel[1])
 
     @contextmanager
-    def shared(self, remote: Remote, changes: Changes) -> Iterator[None]:
-        """Around a host's install. The first to need a wheel builds it; if that fails, the others each try."""
-        key, name = changes.stack.wheel, remote.host.name
-        if not changes.stack.build.ops or (remote.local and len(self.plan) == 1):
+    def shared(self, remote: Remote, changes: Changes, stack: StackPlan) -> Iterator[None]:
+        """Wrap the install of a stack. The first to need a wheel builds it; if that fails, the others each try."""
+        key, name = stack.wheel, remote.host.name
+        if not stack.build.ops or (remote.local and len(self.plan) == 1):
             yield
             return
         if not self.kept.get(key):
@@ -67,5 +68,5 @@ class Wheels:
             elif key not in changes.snapshot.wheels:
                 remote.host.log(f"waiting for the ops that {first} builds")
                 done.wait(BUILD_SECONDS)
-        self._deliver(key, remote, changes)
+        self._deliver(remote, changes, stack)
         yield

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from gpufleet.agent.core.disk import digest_of, sha256_file
+from gpufleet.agent.protocol.stacks import ArchiveRecipe, ArchiveRequest, PlacedFile
 from gpufleet.yaml_limits import load_yaml
 
 
@@ -23,8 +24,8 @@ class LocalFile:
     """None if it cannot be read."""
     size: int
 
-    def to_json(self) -> dict[str, Any]:
-        return {"file": "blob", "path": self.path, "sha256": self.sha256, "size": self.size}
+    def to_json(self) -> PlacedFile:
+        return {"file": "blob", "path": self.path, "sha256": self.sha256 or "", "size": self.size}
 
 
 @cache
@@ -70,7 +71,7 @@ def settings_in(archive: Path) -> dict[str, Any]:
 class Archive:
     name: str
     parts: list[LocalFile]
-    recipe: dict[str, Any] | None
+    recipe: ArchiveRecipe | None
     """None for a finished archive, which is its only part."""
 
     @property
@@ -78,8 +79,8 @@ class Archive:
         """Named by its content, so that a changed model is a changed setting. TorchServe refuses ".." in a name."""
         return f"{self.name.replace('.', '_')}-{digest_of([self.name, self.recipe, self._parts()])}.mar"
 
-    def _parts(self) -> list[dict[str, Any]]:
+    def _parts(self) -> list[PlacedFile]:
         return [part.to_json() for part in self.parts]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> ArchiveRequest:
         return {"name": self.name, "file": self.file, "parts": self._parts(), "recipe": self.recipe}

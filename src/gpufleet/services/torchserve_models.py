@@ -106,7 +106,7 @@ class Model(Settings):
     def as_archive(self, name: str, workspace: Path) -> Archive:
         if self.archive:
             return Archive(name, [local_file(in_workspace(workspace, self.archive), "model.mar")], None)
-        options = {"version": BUILT_VERSION, "handler": self.handler}
+        options = {"version": BUILT_VERSION, "handler": self.handler or ""}
         parts = [part for path in self.extra_files for part in local_files(in_workspace(workspace, path))]
         handler = None if self.handler in OWN_HANDLERS else self.handler
         for option, path in {
@@ -118,5 +118,11 @@ class Model(Settings):
                 parts.append(local_file(in_workspace(workspace, path)))
                 options[option] = parts[-1].path
         return Archive(
-            name, parts, {"options": options, "config": self.config, "model": self.ref and self.ref.to_json()}
+            name,
+            parts,
+            {
+                "options": options,
+                "config": self.config,
+                "model": {"model": self.ref.model, "revision": self.ref.revision} if self.ref else None,
+            },
         )

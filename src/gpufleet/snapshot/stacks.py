@@ -1,13 +1,13 @@
 """The Python environments of a host: gpufleet's stacks, or an unmanaged one."""
 
-from typing import Any, Literal
+from typing import Literal, cast
 
-from pydantic import BaseModel
-
+from gpufleet.agent.protocol import stacks as protocol
+from gpufleet.snapshot.reading import Reading, Stored
 from gpufleet.snapshot.tooling import DeepSpeed, HostToolkit, Toolkit, Torch
 
 
-class Extensions(BaseModel):
+class Extensions(Reading):
     ops: list[str]
     accelerator: str
     built_for_torch: str
@@ -16,18 +16,19 @@ class Extensions(BaseModel):
     torch_cuda: str
 
 
-class Proof(BaseModel):
+class Proof(Reading):
     """The error of each package that did not import, and of each op that did not load."""
 
     imports: dict[str, str]
     ops: dict[str, str]
 
 
-class Change(BaseModel):
+class Change(Reading):
+    package: str | None = None
     message: str
 
 
-class Build(BaseModel):
+class Build(Stored):
     """What DeepSpeed's ops are built for."""
 
     accelerator: Literal["cpu", "cuda"]
@@ -36,12 +37,12 @@ class Build(BaseModel):
     cpu_type: str | None
     toolkit: HostToolkit | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> protocol.Build:
         """Its digest names folders on hosts, so a field that does not apply is left out."""
-        return self.model_dump(exclude=set() if self.toolkit else {"toolkit"})
+        return cast(protocol.Build, self.model_dump(exclude=set() if self.toolkit else {"toolkit"}))
 
 
-class Runtime(BaseModel):
+class Runtime(Reading):
     """What a stack and an unmanaged environment have in common."""
 
     extensions: Extensions | None = None
@@ -60,7 +61,7 @@ class InstalledStack(Runtime):
     changes: list[Change]
 
 
-class Distribution(BaseModel):
+class Distribution(Reading):
     name: str
     version: str
     requires: list[str]

@@ -2,15 +2,15 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from gpufleet.agent.actions.models import as_stored, fetch
 from gpufleet.agent.actions.sources import Sources
 from gpufleet.agent.actions.store import download, path_in
 from gpufleet.agent.core.common import HostError, say
 from gpufleet.agent.core.disk import delete, digest_of, read_record, sha256_file, write_record
+from gpufleet.agent.protocol.stacks import Manifest, StoredFile
 from gpufleet.errors import UsageError
 from gpufleet.settings import ModelRef
 from gpufleet.stacks import origins
@@ -23,28 +23,29 @@ class Bundle:
         self.files = folder / "files"
         self._index = folder / "bundle.json"
         try:
-            self._models: dict[str, Any] = (read_record(self._index) or {}).get("models", {})
+            self._models: dict[str, Manifest] = (read_record(self._index) or {}).get("models", {})
         except (HostError, OSError) as error:
             raise UsageError(str(error)) from None
 
-    def path(self, file: dict[str, Any]) -> Path:
+    def path(self, file: StoredFile) -> Path:
         return path_in(self.files, file)
 
-    def manifest(self, model: ModelRef) -> dict[str, Any] | None:
-        """None unless every file of the model is here."""
-        found: dict[str, Any] | None = self._models.get(model.label)
+    def manifest(self, model: ModelRef) -> Manifest | None:
+        """Return the model's manifest, if every file of the model is here."""
+        found = self._models.get(model.label)
         return found if found and all(self.path(file).is_file() for file in as_stored(found)) else None
 
     def commit(self, model: ModelRef) -> str | None:
-        found: str | None = self._models.get(model.label, {}).get("commit")
-        return found
+        found = self._models.get(model.label)
+        return found["commit"] if found else None
 
-    def has_stack(self, lock: Lockfile) -> bool:
-        return all(self.path(package.model_dump()).is_file() for package in lock.packages)
+    def has_stack(self, lock: Lockfile, cached: Collection[str] = ()) -> bool:
+        """Whether it has all the lock's packages, but for those whose checksums a host has `cached`."""
+        return all(package.sha256 in cached or self.path(package.to_json()).is_file() for package in lock.packages)
 
     def add_stack(self, lock: Lockfile) -> None:
         self._save()
-        download(self.files, [package.model_dump() for package in lock.packages], Sources(**origins.sources({})))
+        download(self.files, [package.to_json() for package in lock.packages], Sources(**origins.sources({})))
         say(f"stack {lock.name}: {len(lock.packages)} packages, verified")
 
     def add_model(self, model: ModelRef, env: Mapping[str, str]) -> None:
@@ -57,7 +58,7 @@ class Bundle:
             for file in as_stored(manifest):
                 self.path(file).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(draft / file["path"], self.path(file))
-            self._models[model.label] = manifest | model.to_json()
+            self._models[model.label] = manifest | {"revision": model.revision}
             self._save()
             delete(draft)
         say(f"model {model.label}: commit {manifest['commit']}, verified")

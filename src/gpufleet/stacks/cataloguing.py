@@ -83,7 +83,7 @@ def add_catalogue(lock: Lockfile, workspace: Path) -> Path | None:
     package = next((package for package in lock.pypi if package.name == "transformers"), None)
     if package is None or any(one.version == package.version for one in load_catalogues(workspace)):
         return None
-    file = package.model_dump()
+    file = package.to_json()
     with tempfile.TemporaryDirectory() as folder:
         store.download(Path(folder), [file], Sources(**origins.sources({})))
         return write_catalogue(read_wheel(package.version, store.path_in(Path(folder), file)), workspace / "stacks")

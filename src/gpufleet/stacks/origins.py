@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 from gpufleet.agent.core.common import run
+from gpufleet.agent.protocol.stacks import SourceSettings
 
 
 @cache
 def _defaults() -> dict[str, str]:
-    """Asked of uv and rattler, which own these addresses."""
+    """Ask uv and rattler, which own these addresses."""
     from rattler import Channel
     from uv import find_uv_bin
 
@@ -19,6 +19,6 @@ def _defaults() -> dict[str, str]:
     return {"index": output.partition("--index-url ")[2].split()[0], "channel": Channel("conda-forge").base_url}
 
 
-def sources(env: Mapping[str, str]) -> dict[str, Any]:
-    """The arguments of agent.sources.Sources."""
-    return {**_defaults(), "env": dict(env)}
+def sources(env: Mapping[str, str]) -> SourceSettings:
+    """Return the public index and channel, with the variables that may override them."""
+    return {"index": _defaults()["index"], "channel": _defaults()["channel"], "env": dict(env)}

@@ -37,8 +37,9 @@ class ExtraRecipe(BaseModel):
 
 class Recipe(StackSpec):
     base: str | None = None
-    conda: list[str]
-    pypi: list[Wanted]
+    pins_from: str | None = None
+    conda: list[str] = []
+    pypi: list[Wanted] = []
     excluded: list[Wanted] = []
     extras: dict[str, ExtraRecipe] = {}
 
@@ -55,10 +56,10 @@ def find_recipes(workspace: Path) -> dict[str, Path]:
 
 def _derive(base: dict[str, Any], own: dict[str, Any], replaces: bool) -> dict[str, Any]:
     """Lists of names and extras add to the base's, and a package named again takes the new pin. Other keys replace."""
-    merged = base | {"automatic": replaces and base.get("automatic", False)} | own
-    for key in ("conda", "pypi", "excluded", "imports"):
+    merged = base | {"automatic": replaces and base.get("automatic", False), "pins_from": None} | own
+    for key in ("conda", "pypi", "excluded", "imports", "programs"):
         if isinstance(own.get(key), list):
-            name = str if key == "imports" else package_name
+            name = str if key in ("imports", "programs") else package_name
             merged[key] = list({name(str(spec)): spec for spec in [*base.get(key, []), *own[key]]}.values())
     if isinstance(own.get("extras"), dict):
         merged["extras"] = base.get("extras", {}) | own["extras"]

@@ -27,14 +27,22 @@ from gpufleet.stacks.recipe import Recipe
 SOLVE_SECONDS = 900
 
 
-def _solve_conda(specs: list[str], recipe: Recipe, sources: Sources, scratch: Path) -> list[Package]:
-    system = {"__glibc": recipe.least_glibc, "__linux": "4.18", "__unix": "0"}
+def _solve_conda(
+    specs: list[str], recipe: Recipe, sources: Sources, scratch: Path, like: Iterable[Package] = ()
+) -> list[Package]:
+    """A package that `like` has gets the same file."""
+    system = {"__glibc": recipe.least_glibc, "__linux": "4.18", "__unix": "0"} | (
+        {"__cuda": recipe.cuda} if recipe.cuda else {}
+    )
     virtual = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in system.items()
     ]
     gateway = rattler.Gateway(cache_dir=scratch / "repodata")
-    solving = rattler.solve([sources.channel], specs, gateway, ["linux-64", "noarch"], virtual_packages=virtual)
+    same = [f"{one.name} =={one.version} {re.split(r'[.](conda|tar)', one.file.rpartition('-')[2])[0]}" for one in like]
+    solving = rattler.solve(
+        [sources.channel], specs, gateway, ["linux-64", "noarch"], virtual_packages=virtual, constraints=same
+    )
     try:
         records = asyncio.run(asyncio.wait_for(solving, SOLVE_SECONDS))
     except Exception as error:  # rattler's exceptions share no base
@@ -149,21 +157,26 @@ class _PypiSolver:
 
 
 def resolve(name: str, recipe: Recipe, base: Lockfile | None) -> Lockfile:
-    """What the recipe leaves free stays as `base` has it, since that set is known to work."""
+    """What the recipe leaves free stays as `base` has it, since that set is known to work, and hosts may have it."""
     sources = Sources(**origins.sources({}))
     kept = base.with_extras(base.extras).pypi if base else []
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         solver = _PypiSolver(recipe, sources, scratch)
-        say("resolving the Python packages")
-        pypi = solver.lock(solver.solve(recipe.pypi, kept), kept)
+        pypi = []
+        if recipe.pypi:
+            say("resolving the Python packages")
+            pypi = solver.lock(solver.solve(recipe.pypi, kept), kept)
         extras = {}
         for key, extra in recipe.extras.items():
             say(f"resolving the packages for {key}")
             found = solver.lock(solver.solve([*recipe.pypi, *_pins(pypi), *extra.pypi], kept), [*kept, *pypi])
             extras[key] = Extra(imports=extra.imports, pypi=[package for package in found if package not in pypi])
-        specs = [f"python={recipe.python}", *recipe.conda]
-        if base and _satisfies(base.conda, specs):
+        specs = [f"python={recipe.python}", *recipe.conda, *(["uv"] if pypi or extras else [])]
+        if base and recipe.pins_from:
+            say("resolving the conda packages")
+            installer, conda = base.installer, _solve_conda(specs, recipe, sources, scratch, like=base.conda)
+        elif base and _satisfies(base.conda, specs):
             installer, conda = base.installer, base.conda
         else:
             say("resolving the conda packages")
@@ -189,15 +202,17 @@ def write_lock(lock: Lockfile, folder: Path) -> Path:
 
     def text(value: Any, key: str, indent: str) -> str:
         inner = indent + " "
-        if key in ("conda", "pypi"):
+        if key in ("conda", "pypi") and value:
             return "[\n" + ",\n".join(inner + json.dumps(package) for package in value) + f"\n{indent}]"
-        if key in ("", "extras", *lock.extras) and isinstance(value, dict):
+        if key in ("", "extras", *lock.extras) and isinstance(value, dict) and value:
             entries = [f"{inner}{json.dumps(name)}: {text(item, name, inner)}" for name, item in value.items()]
             return "{\n" + ",\n".join(entries) + f"\n{indent}}}"
         return json.dumps(value)
 
     path = folder / f"{lock.name}{SUFFIX}"
-    write_text(
-        path, text({"format": lock.format} | lock.model_dump(exclude={"name"}, exclude_none=True), "", "") + "\n"
-    )
+    left_out = {"name", "format", *(key for key in StackSpec.model_fields if getattr(lock, key) in (None, [], {}))}
+    if lock.oldest_format == 2:  # which has these even if they are empty
+        left_out -= {"architectures", "imports"}
+    fields = {"format": lock.oldest_format} | lock.model_dump(exclude=left_out - {"kinds"}, exclude_none=True)
+    write_text(path, text(fields, "", "") + "\n")
     return path

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.core.disk import delete, read_record, sha256_file, write_record, write_text
+from gpufleet.agent.protocol.stacks import StoredFile
 
 RECORD = "wheel.json"
 
@@ -16,8 +16,8 @@ class KeptWheels:
     def __init__(self, workspace: Path) -> None:
         self.folder = workspace / ".gpufleet-wheels"
 
-    def get(self, key: str) -> tuple[Path, dict[str, Any]] | None:
-        """None if it is missing or damaged."""
+    def get(self, key: str) -> tuple[Path, StoredFile] | None:
+        """Return a kept wheel, unless it is missing or damaged."""
         with suppress(HostError, OSError, KeyError, TypeError):
             record = read_record(self.folder / key / RECORD) or {}
             path = self.folder / key / Path(record["file"]).name
@@ -25,7 +25,7 @@ class KeptWheels:
                 return path, {"file": path.name, "sha256": record["sha256"], "size": record["size"]}
         return None
 
-    def add(self, key: str, file: dict[str, Any], fetch: Callable[[Path], None]) -> None:
+    def add(self, key: str, file: StoredFile, fetch: Callable[[Path], None]) -> None:
         write_text(self.folder / ".gitignore", "*\n")
         draft = self.folder / key / f".part-{os.getpid()}"
         draft.parent.mkdir(exist_ok=True)
@@ -34,7 +34,7 @@ class KeptWheels:
             os.replace(draft, draft.with_name(Path(file["file"]).name))
         finally:
             delete(draft)
-        write_record(draft.with_name(RECORD), file)
+        write_record(draft.with_name(RECORD), dict(file))
 
     def invalidate(self, key: str) -> None:
         """Its empty folder keeps an identical host's copy, which may be as bad, from being taken in its place."""

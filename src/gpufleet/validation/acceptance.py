@@ -37,6 +37,5 @@ def basis_of(plan: HostPlan, checks: Collection[str]) -> str:
     assert snapshot
     settings = plan.host.settings.model_dump(mode="json", include={"ignore_checks", "thresholds"})
     placement = [[gpu.uuid for gpu in service.gpus] for service in plan.services]
-    return digest_of(
-        [snapshot.boot, snapshot.driver.version, plan.stack and plan.stack.id, placement, settings, sorted(checks)]
-    )
+    stacks = " ".join(sorted(plan.stacks.keys() - {plan.tools and plan.tools.id})) or None
+    return digest_of([snapshot.boot, snapshot.driver.version, stacks, placement, settings, sorted(checks)])

@@ -1,10 +1,13 @@
 """Which of a validation's failures can be fixed safely, and how."""
 
+import json
 from dataclasses import dataclass, field
 
 from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.protocol.releases import ServiceEntry
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import HostPlan
+from gpufleet.plan.model import HostPlan, StackPlan
+from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 
@@ -14,7 +17,9 @@ class HostRepairs:
     plan: HostPlan
     locks: list[str] = field(default_factory=list)
     records: list[str] = field(default_factory=list)
-    deploying: set[str] = field(default_factory=set)
+    deploying: bool = False
+    rebuilds: dict[StackPlan, bool] = field(default_factory=dict)
+    """The stacks to build anew, each with whether its ops are compiled again too."""
     restarts: list[str] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)
@@ -29,35 +34,44 @@ def _has_new_firewall(changes: Changes) -> bool:
     return walls[0] != walls[1] and not changes.snapshot.state.damaged("firewall")
 
 
+def _replaced_ids(plan: HostPlan, snapshot: Snapshot) -> dict[str, str] | None:
+    """Map each planned stack to the deployed one. None if more differs than new GPUs or a new CPU explain."""
+    released = (snapshot.release.stack, *snapshot.release.stacks) if snapshot.release else ()
+    ids = {}
+    for stack in (stack for stack in plan.stacks.values() if stack.id not in released and stack is not plan.tools):
+        old, build = plan.installed(stack), stack.build
+        if not old or (old.lock_digest, old.build.accelerator, old.build.ops) != (
+            stack.lock.digest,
+            build.accelerator,
+            build.ops,
+        ):
+            return None
+        ids[stack.id] = old.id
+    return ids
+
+
+def _digest_with(entry: ServiceEntry, ids: dict[str, str]) -> str:
+    """Return the digest that a service would have in the deployed stacks."""
+    if not ids:
+        return entry["digest"]
+    reloaded = entry["reload"]["files"] if "reload" in entry else []
+    texts = json.dumps(
+        [entry["definition"], {name: text for name, text in entry["files"].items() if name not in reloaded}]
+    )
+    for new, old in ids.items():
+        texts = texts.replace(new, old)
+    return digest_of(json.loads(texts))
+
+
 def _has_new_settings(changes: Changes) -> bool:
-    """Whether a deploy would do more than put back what was deployed. New GPUs or a new CPU only change the ops."""
-    snapshot, stack, release = changes.snapshot, changes.stack, changes.plan.release
-    if not release:
+    """Whether a deploy would do more than put back what was deployed."""
+    snapshot, release = changes.snapshot, changes.plan.release
+    # Where the records are lost, each service's digest still covers its stack.
+    lost = snapshot.state.damaged("release", "stack") and snapshot.services
+    ids = {} if lost else _replaced_ids(changes.plan, snapshot)
+    if not release or ids is None or _has_new_firewall(changes):
         return True
-    if snapshot.state.damaged("release", "stack") and snapshot.services:  # each service's digest covers its stack
-        return {one["name"]: one["digest"] for one in release["services"]} != {
-            name: seen.digest for name, seen in snapshot.services.items()
-        } or _has_new_firewall(changes)
-    if not snapshot.stack:
-        return not (snapshot.release and snapshot.release.id == release["id"] and snapshot.state.damaged("stack"))
-    if _has_new_firewall(changes):
-        return True
-    old = snapshot.stack
-    if (old.lock_digest, old.build.accelerator, old.build.ops) != (
-        stack.lock.digest,
-        stack.build.accelerator,
-        stack.build.ops,
-    ):
-        return True
-    planned = {
-        entry["name"]: digest_of(
-            [
-                entry["definition"].replace(stack.id, old.id),
-                {name: text.replace(stack.id, old.id) for name, text in entry["files"].items()},
-            ]
-        )
-        for entry in release["services"]
-    }
+    planned = {entry["name"]: _digest_with(entry, ids) for entry in release["services"]}
     return planned != {name: seen.digest for name, seen in snapshot.services.items()}
 
 
@@ -103,15 +117,19 @@ def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> 
             found.left.append(finding)
             found.withheld = reason
         else:
-            found.deploying.add(repair.action)
+            found.deploying = True
+            if repair.action != "restore" and (stack := plan.stacks.get(repair.target) or plan.torch_stack):
+                found.rebuilds[stack] = found.rebuilds.get(stack, False) or repair.action == "rebuild ops"
     found.doubts = [one for one in findings if one.status == "unknown" and one.check == "extensions.locks"]
 
     found.steps = [f"remove the stale lock {path}" for path in found.locks]
     found.steps += [f"fix its records: {message}" for message in found.records]
-    if rebuilding := sorted(found.deploying - {"restore"}):
-        found.steps += [f"{action.replace(' ', ' the ')}, and restart the services" for action in rebuilding]
-        found.restarts = []
-    elif found.deploying and changes:
+    for stack, with_ops in found.rebuilds.items():
+        names = [service.name for service in plan.services_on(stack)]
+        what = f"the ops of {stack.lock.name}" if with_ops else f"the stack {stack.lock.name}"
+        found.steps.append(f"rebuild {what}, and restart {', '.join(names) or 'nothing'}")
+        found.restarts = [service for service in found.restarts if service not in names]
+    if found.deploying and changes:
         found.steps += [step for step in changes.steps() if step not in found.steps]
         found.restarts = [service for service in found.restarts if service not in changes.starts]
     found.restarts = list(dict.fromkeys(found.restarts))

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from gpufleet.agent.core.fingerprint import RECORD
 from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.services.base import PlannedService
+from gpufleet.snapshot.stacks import Runtime
 
 
 def all_stacks(plan: HostPlan) -> Sequence[StackPlan | None]:
@@ -12,6 +14,17 @@ def all_stacks(plan: HostPlan) -> Sequence[StackPlan | None]:
 
 
 def stacks_behind(plan: HostPlan, service: PlannedService | None) -> Sequence[StackPlan | None]:
-    """Those that a check of that service, or else of the whole host, rests on."""
-    own = [stack for stack in plan.stacks.values() if service and stack.id == service.stack.name]
-    return own or all_stacks(plan)
+    """List the stacks that a check of that service, or else of the whole host, rests on."""
+    stack = plan.stack_of(service) if service else plan.torch_stack
+    return [stack] if stack else all_stacks(plan)
+
+
+def runtime_in(plan: HostPlan, stack: StackPlan | None) -> Runtime:
+    """Return what the probe found of a stack, or of the environment of a host that is not deployed to."""
+    return (plan.installed(stack) if stack else plan.runtime) or Runtime()
+
+
+def rebuild_by_hand(plan: HostPlan, stack: StackPlan, deploy: str) -> str:
+    installed = plan.installed(stack)
+    assert plan.snapshot and installed
+    return f"To build the stack anew, delete {plan.snapshot.layout.stacks / installed.id / RECORD}, then: {deploy}"

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..core.common import Json
 from ..core.disk import delete, swap_link, write_text
 from ..core.layout import site_packages
 from ..probe.toolkits import NO_NVCC
+
+if TYPE_CHECKING:
+    from ..protocol.stacks import HostToolkit, SentLock
 
 # The values of a lock's `toolkit` that are not a folder of site-packages.
 FROM_CONDA, FROM_HOST = "conda", "host"
@@ -35,7 +38,9 @@ def _script(path: Path, text: str) -> None:
     write_text(path, f"#!/bin/sh\n{text}\n", 0o755)
 
 
-def link(folder: Path, lock: Json, host_toolkit: Json | None) -> None:
+def link(folder: Path, lock: SentLock, host_toolkit: HostToolkit | None) -> None:
+    """Make the CUDA_HOME of a stack that has a toolkit."""
+    assert lock["toolkit"] and lock["cuda"]
     site = site_packages(folder, lock["python"])
     home = folder / "cuda"
     delete(home)

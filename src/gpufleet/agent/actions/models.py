@@ -8,10 +8,10 @@ import os
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import TYPE_CHECKING, Iterator, Mapping
 
 from ..core import trust
-from ..core.common import PROGRESS_SECONDS, SYSTEM_PATH, HostError, Json, mask_credentials, run, run_script, say
+from ..core.common import PROGRESS_SECONDS, SYSTEM_PATH, HostError, mask_credentials, run, run_script, say
 from ..core.disk import delete, link_or_copy, sha256_file, write_record, write_text
 from ..core.layout import Layout, stack_environment
 from ..core.model_manifest import MANIFEST, is_inside
@@ -21,11 +21,22 @@ from .lifecycle import outdate
 from .sources import Sources
 from .store import path_in
 
+if TYPE_CHECKING:
+    from ..protocol.stacks import (
+        ArchiveRequest,
+        Checksummed,
+        HubAnswer,
+        HubClient,
+        Manifest,
+        PlacedFile,
+        SourceSettings,
+    )
+
 DOWNLOAD_SECONDS = 12 * 3600
 RESOLVE_SECONDS = 120
 
 
-def _ask_hub(python: str | Path, model: str, revision: str, folder: Path | None, env: Mapping[str, str]) -> Json:
+def _ask_hub(python: str | Path, model: str, revision: str, folder: Path | None, env: Mapping[str, str]) -> HubAnswer:
     token_file = Path(os.path.expanduser(env.get("HF_HOME", "~/.cache/huggingface"))) / "token"
     home = {"HF_TOKEN_PATH": env.get("HF_TOKEN_PATH", str(token_file))}
     home["HF_HOME"] = str(folder / ".cache") if folder else env["TMPDIR"]
@@ -40,34 +51,37 @@ def _ask_hub(python: str | Path, model: str, revision: str, folder: Path | None,
             mask_credentials(f"cannot download {model} at {revision}: {error}"),
             "Check `model` and `revision`. A gated model needs `hub_token`; a host without internet needs a `bundle`.",
         )
-    return result
+    return {"commit": result["commit"], "files": result["files"]}
 
 
-def _hub_env(layout: Layout, sources: Json) -> dict[str, str]:
+def _hub_env(layout: Layout, sources: SourceSettings) -> dict[str, str]:
     return {**Sources(**sources).env, "TMPDIR": str(layout.scratch)}
 
 
-def resolve(layout: Layout, stack: str, model: str, revision: str, sources: Json) -> str:
-    """The commit that a branch or tag stands for now."""
+def resolve(layout: Layout, hub: HubClient, model: str, revision: str) -> str:
+    """Ask the hub for the commit that a branch or tag stands for now."""
     with changing(layout):
-        python = layout.stacks / stack / "bin/python"
-        return str(_ask_hub(python, model, revision, None, _hub_env(layout, sources))["commit"])
+        python = layout.stacks / hub["stack"] / "bin/python"
+        return _ask_hub(python, model, revision, None, _hub_env(layout, hub["sources"]))["commit"]
 
 
-def fetch(python: str | Path, model: str, revision: str, folder: Path, env: Mapping[str, str]) -> Json:
+def fetch(python: str | Path, model: str, revision: str, folder: Path, env: Mapping[str, str]) -> Manifest:
     """Download a model into `folder`, resuming what is there, and return its manifest."""
     folder.mkdir(parents=True, exist_ok=True)
     result = _ask_hub(python, model, revision, folder, env)
     delete(folder / ".cache")
-    files = {
+    files: dict[str, Checksummed] = {
         name: {"size": (folder / name).stat().st_size, "sha256": sha256_file(folder / name)} for name in result["files"]
     }
     return {"model": model, "revision": revision, "commit": result["commit"], "files": files}
 
 
-def as_stored(manifest: Json) -> list[Json]:
+def as_stored(manifest: Manifest) -> list[PlacedFile]:
     """A model's files as a store names them: by content alone, since two paths may hold the same bytes."""
-    return [{**entry, "file": "blob", "path": name} for name, entry in manifest["files"].items()]
+    return [
+        {"sha256": entry["sha256"], "size": entry["size"], "file": "blob", "path": name}
+        for name, entry in manifest["files"].items()
+    ]
 
 
 @contextmanager
@@ -88,7 +102,7 @@ def _turn(folder: Path) -> Iterator[Path]:
     raise HostError(f"another host still holds {folder}/.lock")
 
 
-def _unpack(layout: Layout, manifest: Json, draft: Path) -> None:
+def _unpack(layout: Layout, manifest: Manifest, draft: Path) -> None:
     delete(draft)
     for file in as_stored(manifest):
         if not is_inside(file["path"]):
@@ -96,7 +110,7 @@ def _unpack(layout: Layout, manifest: Json, draft: Path) -> None:
         link_or_copy(path_in(layout.files, file), draft / file["path"])
 
 
-def _refuse_other_files(folder: Path, manifest: Json) -> None:
+def _refuse_other_files(folder: Path, manifest: Manifest) -> None:
     """With its commit lost, only its files can tell whether the model would move."""
     for name, entry in manifest["files"].items():
         if (folder / name).is_file() and checksum(folder / name) != entry["sha256"]:
@@ -106,9 +120,9 @@ def _refuse_other_files(folder: Path, manifest: Json) -> None:
             )
 
 
-def _put_in_place(draft: Path, folder: Path, manifest: Json) -> None:
+def _put_in_place(draft: Path, folder: Path, manifest: Manifest) -> None:
     """File by file, so that what else is in the folder stays. With the manifest first, a rerun finds what it lacks."""
-    write_record(draft.parent / MANIFEST, manifest)
+    write_record(draft.parent / MANIFEST, dict(manifest))
     for name in manifest["files"]:
         with trust.own_folder((folder / name).parent) as place:
             os.replace(draft / name, place / Path(name).name)
@@ -117,15 +131,14 @@ def _put_in_place(draft: Path, folder: Path, manifest: Json) -> None:
 
 def install(
     layout: Layout,
-    stack: str,
     model: str,
     revision: str,
-    manifest: Json | None,
-    sources: Json | None,
+    manifest: Manifest | None,
+    hub: HubClient | None,
     users: list[str],
     commit: str | None = None,
 ) -> None:
-    """Install a hub model at `commit`: from the uploaded files that `manifest` lists, or else from `sources`.
+    """Install a hub model at `commit`: from the uploaded files that `manifest` lists, or else with `hub`.
 
     A host that has recorded a commit never gets another for the same revision.
     """
@@ -144,9 +157,9 @@ def install(
             if manifest:
                 _unpack(layout, manifest, draft)
             else:
-                assert sources
-                python, wanted = layout.stacks / stack / "bin/python", recorded or commit or revision
-                manifest = {**fetch(python, model, wanted, draft, _hub_env(layout, sources)), "revision": revision}
+                assert hub
+                python, env = layout.stacks / hub["stack"] / "bin/python", _hub_env(layout, hub["sources"])
+                manifest = {**fetch(python, model, recorded or commit or revision, draft, env), "revision": revision}
             if not recorded:
                 _refuse_other_files(folder, manifest)
             _put_in_place(draft, folder, manifest)
@@ -156,7 +169,7 @@ def install(
             delete(path_in(layout.files, file).parent)
 
 
-def install_archive(layout: Layout, stack: str, archive: Json, users: list[str]) -> None:
+def install_archive(layout: Layout, stack: str, archive: ArchiveRequest, users: list[str]) -> None:
     """Put a .mar in the model store: the uploaded one, or one built from its uploaded parts."""
     with changing(layout):
         draft = layout.scratch / archive["file"]
@@ -193,8 +206,9 @@ def _link_model(folder: Path, links: Path, held: ExitStack) -> None:
                 link.symlink_to(source)
 
 
-def _build_archive(layout: Layout, stack: Path, archive: Json, draft: Path, held: ExitStack) -> None:
+def _build_archive(layout: Layout, stack: Path, archive: ArchiveRequest, draft: Path, held: ExitStack) -> None:
     recipe = archive["recipe"]
+    assert recipe
     # The archiver splits its list of extra files at commas and expands wildcards, so it gets one folder.
     named, extra, temporary = (layout.scratch / name for name in ("named", "extra", "tmp"))
     for folder in (named, temporary):

@@ -7,14 +7,14 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from ..core import history, processes, records, trust, users
 from ..core.common import HostError, say
 from ..core.deleting import delete, is_beyond_a_mount
 from ..core.disk import read_record, write_text
 from ..core.fingerprint import RECORD
-from ..core.layout import HEALTH, LEFT_OVER, RELEASE, Layout
+from ..core.layout import HEALTH, LEFT_OVER, RELEASE, TOOLS, Layout
 from ..core.prefix import read_marker
 from ..probe.model_files import MANIFEST
 from . import service_user
@@ -77,7 +77,7 @@ def _delete_release(layout: Layout, folder: Path) -> None:
     for service in release["services"] if release else ():
         _delete_named(folder / "services" / service["name"], *service["files"])
     _drop_if_empty(folder / "services")
-    _delete_named(folder, "run", "python", "stack", HEALTH, RELEASE)
+    _delete_named(folder, "run", "python", "stack", "tools", HEALTH, RELEASE)
 
 
 def _delete_stack(folder: Path) -> None:
@@ -92,6 +92,24 @@ def _delete_stack(folder: Path) -> None:
         (folder / LEFT_OVER).touch()
 
 
+def _delete_unless_running(layout: Layout, ids: Iterable[str]) -> bool:
+    """Delete those stacks, and return whether all have gone. One stays while supervisord or a user's job runs in it."""
+    stacks = [layout.stacks / one for one in ids if (layout.stacks / one).exists()]
+    running = {folder for program in processes.programs() for folder in program.parents} if stacks else set()
+    idle = [stack for stack in stacks if stack.resolve() not in running]
+    for stack in idle:
+        say(f"deleting the stack {stack.name}")
+        _delete_stack(stack)
+        _say_left(stack)
+    return idle == stacks
+
+
+def _older_tools(layout: Layout) -> list[str]:
+    """List the tools stacks but the newest. One that only downloads models is in no release."""
+    built = [folder / RECORD for folder in _matching(layout.stacks, f"{TOOLS}-{_DIGEST}") if (folder / RECORD).exists()]
+    return [record.parent.name for record in sorted(built, key=os.path.getmtime)[:-1]]
+
+
 def prune(layout: Layout) -> None:
     """Delete the other releases, with the stacks, archives and secrets that only they used."""
     keep = history.kept(layout)
@@ -99,24 +117,21 @@ def prune(layout: Layout) -> None:
     if not all(releases):
         raise HostError("a release that stays cannot be read, so what it needs is unknown")
     needed = json.dumps(releases)
+    stacks = {one for release in releases if release for one in history.stacks_of(release)}
     secrets = {path for folder in keep for path in _secrets_of(layout, folder)}
     for folder in (folder for folder in _matching(layout.releases, _DIGEST) if folder not in keep):
         release = history.release(layout, folder.name)
         for path in _secrets_of(layout, folder) - secrets:
             _delete_named(path.parent, path.name)
-        stack = layout.stacks / release["stack"] if release and release["stack"] else None
-        if stack and stack.name not in needed and stack.exists():
-            if any(stack.resolve() in program.parents for program in processes.programs()):
-                continue  # a user's job still runs in it
-            say(f"deleting the stack {stack.name}")
-            _delete_stack(stack)
-            _say_left(stack)
+        if release and not _delete_unless_running(layout, sorted(set(history.stacks_of(release)) - stacks)):
+            continue  # so that the next switch tries again
         for archive in _matching(layout.archives, _ARCHIVE):
             if archive.name in json.dumps(release) and archive.name not in needed:
                 delete(archive)
         _delete_release(layout, folder)
         if release:
             _say_left(folder)
+    _delete_unless_running(layout, sorted(set(_older_tools(layout)) - stacks))
 
 
 def _delete_model(revision: Path) -> None:

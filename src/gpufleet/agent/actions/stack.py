@@ -8,10 +8,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from ..core import fingerprint, history, records
-from ..core.common import HostError, Json, run, say
+from ..core.common import HostError, run, say
 from ..core.disk import delete, swap_link, write_text
 from ..core.layout import LEFT_OVER, Layout, site_packages, stack_environment
 from ..probe.runtime import prove
@@ -20,6 +20,9 @@ from .claim import changing
 from .sources import Sources
 from .store import download, path_in
 
+if TYPE_CHECKING:
+    from ..protocol.stacks import Build, Change, Package, SentLock, SourceSettings, StackRecord, StackRequest
+
 COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
 OWN_LIBSTDCXX = """\
 # Some wheels would load the host's libstdc++ first, which may be too old for what the stack's compiler builds.
@@ -27,33 +30,36 @@ import ctypes, sys; ctypes.CDLL(sys.prefix + "/lib/libstdc++.so.6")
 """
 
 
-def fetch(layout: Layout, lock: Json, sources: Json) -> None:
+def fetch(layout: Layout, packages: list[Package], sources: SourceSettings) -> None:
+    """Download packages into the cache."""
     with changing(layout):
-        download(layout.files, _packages(lock), Sources(**sources))
-
-
-def _packages(lock: Json) -> list[Json]:
-    return [lock["installer"], *lock["conda"], *lock["pypi"]]
+        download(layout.files, packages, Sources(**sources))
 
 
 def is_whole(layout: Layout, stack: str) -> bool:
     record = records.read(layout.stacks / stack / fingerprint.RECORD, records.STACK)
-    return record is not None and not fingerprint.compare(layout.stacks / stack, record, deep=False)["changes"]
+    return record is not None and not fingerprint.compare(layout.stacks / stack, record, deep=False)
 
 
-def install(layout: Layout, stack: Json, sources: Json | None) -> None:
+def _services_on(layout: Layout, stack: str) -> list[str]:
+    """Name the services of the current release that run on a stack."""
+    hosts_own = (layout.current / "stack").resolve().name
+    return [name for name, entry in history.services(layout).items() if entry.get("stack", hosts_own) == stack]
+
+
+def install(layout: Layout, stack: StackRequest, sources: SourceSettings | None) -> None:
     """Make the stack whole, from the files in the cache. With `sources`, those that it lacks are downloaded."""
     with changing(layout):
         builder = _Builder(layout, stack, Sources(**sources) if sources else None)
         record = records.read(builder.folder / fingerprint.RECORD, records.STACK)
-        found = fingerprint.compare(builder.folder, record, deep=False) if record else None
-        if found and not found["changes"]:
+        changes = fingerprint.compare(builder.folder, record, deep=False) if record else []
+        if record and not changes:
             return
-        if (layout.current / "stack").resolve() == builder.folder.resolve():
-            builder.download_all()  # before it touches what services run on
-            lifecycle.outdate(layout, history.services(layout))
-        if record and found and not any(change["package"] is None for change in found["changes"]):
-            builder.restore({change["package"] for change in found["changes"]} - {fingerprint.LOOSE}, record)
+        if builder.folder.exists():
+            builder.download_all()  # before it touches what services or supervisord may run on
+        lifecycle.outdate(layout, _services_on(layout, stack["id"]))
+        if record and builder.can_restore(changes, record):
+            builder.restore({change["package"] for change in changes if change["package"]}, record)
         else:
             builder.build_all()
         builder.prove_and_record()
@@ -71,12 +77,12 @@ def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
 
 
 class _Builder:
-    def __init__(self, layout: Layout, stack: Json, sources: Sources | None) -> None:
+    def __init__(self, layout: Layout, stack: StackRequest, sources: Sources | None) -> None:
         self.layout = layout
         self.sources = sources
         self.stack = stack
-        self.lock: Json = stack["lock"]
-        self.build: Json = stack["build"]
+        self.lock: SentLock = stack["lock"]
+        self.build: Build = stack["build"]
         self.folder: Path = layout.stacks / stack["id"]
         self.env = {
             **stack_environment(self.folder, self.build["accelerator"], layout.scratch),
@@ -88,12 +94,12 @@ class _Builder:
             "UV_NO_CONFIG": "1",
         }
 
-    def download(self, packages: list[Json]) -> None:
+    def download(self, packages: list[Package]) -> None:
         if self.sources:
             download(self.layout.files, packages, self.sources)
 
     def download_all(self) -> None:
-        self.download(_packages(self.lock))
+        self.download([self.lock["installer"], *self.lock["conda"], *self.lock["pypi"]])
         self.sources = None
 
     def build_all(self) -> None:
@@ -107,7 +113,12 @@ class _Builder:
             self.download(self.lock["pypi"])
         self._install_packages(self.lock["pypi"])
 
-    def restore(self, names: set[str], record: Json) -> None:
+    def can_restore(self, changes: list[Change], record: StackRecord) -> bool:
+        """Whether uv can undo these changes. What came from conda needs a new build."""
+        of_conda = set(record["packages"]) - {package["name"] for package in self.lock["pypi"]}
+        return bool(self.lock["pypi"]) and not any(change["package"] in (None, *of_conda) for change in changes)
+
+    def restore(self, names: set[str], record: StackRecord) -> None:
         say(f"restoring {', '.join(sorted(names)) or 'site-packages'}")
         flocked = [package for package in self.lock["pypi"] if package["name"] in names]
         self.download(flocked)
@@ -119,14 +130,23 @@ class _Builder:
             delete(path)
 
     def prove_and_record(self) -> None:
-        doing = "importing the packages and loading the ops"
-        proof = prove(self.folder, self.build, self.lock["imports"], self.layout.scratch, doing)
+        lock, has_ops = self.lock, bool(self.build["ops"])
+        doing = f"importing the packages{' and loading the ops' * has_ops}"
+        proof = prove(self.folder, self.build, lock["imports"], self.layout.scratch, doing)
         errors = [f"{name}: {error}" for name, error in {**proof["imports"], **proof["ops"]}.items()]
+        errors += [f"it has no bin/{name}" for name in lock["programs"] if not (self.folder / "bin" / name).exists()]
         if errors:
-            raise HostError("the stack does not work:\n" + "\n".join(errors), "Check `deepspeed_ops` and the lock.")
-        record = {key: self.stack[key] for key in ("id", "lock_digest", "build")}
-        record.update({key: self.lock[key] for key in ("name", "python", "imports")})
-        record.update(fingerprint.take(self.folder, self.lock["python"]))
+            fix = "Check `deepspeed_ops` and the lock." if has_ops else f"Check the recipe of {lock['name']}."
+            raise HostError("\n".join([f"the stack {lock['name']} does not work:", *errors]), fix)
+        record: StackRecord = {
+            "id": self.stack["id"],
+            "lock_digest": self.stack["lock_digest"],
+            "build": self.build,
+            "name": lock["name"],
+            "python": lock["python"],
+            "imports": lock["imports"],
+            **fingerprint.take(self.folder, lock["python"], lock["programs"]),
+        }
         write_text(self.folder / fingerprint.RECORD, records.STACK.text(record))
 
     def _unpack_installer(self) -> None:
@@ -145,16 +165,19 @@ class _Builder:
             [scratch / "micromamba", "create", *options, "--prefix", self.folder, "--file", scratch / "explicit.txt"],
             1800,
             env=self.env,
-            doing="installing Python, Java and the compiler",
+            doing=f"installing Python and {len(urls) - 1} more conda packages",
         )
         for name, program in COMPILERS.items():
-            swap_link(self.folder / "bin" / name, f"x86_64-conda-linux-gnu-{program}")
-        write_text(site_packages(self.folder, self.lock["python"]) / fingerprint.PRELOAD, OWN_LIBSTDCXX)
+            if (self.folder / "bin" / f"x86_64-conda-linux-gnu-{program}").exists():
+                swap_link(self.folder / "bin" / name, f"x86_64-conda-linux-gnu-{program}")
+        if (self.folder / "lib/libstdc++.so.6").exists():
+            write_text(site_packages(self.folder, self.lock["python"]) / fingerprint.PRELOAD, OWN_LIBSTDCXX)
 
-    def _install_packages(self, packages: list[Json]) -> None:
+    def _install_packages(self, packages: list[Package]) -> None:
         files = [path_in(self.layout.files, package) for package in packages if package["file"].endswith(".whl")]
         self._install_wheels(files, f"installing {len(files)} Python packages")
-        cuda_home.link(self.folder, self.lock, self.build.get("toolkit"))
+        if self.lock["toolkit"]:
+            cuda_home.link(self.folder, self.lock, self.build.get("toolkit"))
         sources = [package for package in packages if not package["file"].endswith(".whl")]
         compiles = self.build["ops"] and any(
             not self._kept(one).exists() for one in sources if one["name"] == "deepspeed"
@@ -164,7 +187,7 @@ class _Builder:
         self._install_wheels(built)
 
     def _import_once(self) -> None:
-        """Which compiles their bytecode while the ops are built. Whether they work is for the proof to say."""
+        """Compile the packages' bytecode while the ops are built. Whether they work is for the proof to say."""
         with suppress(HostError):
             prove(self.folder, {**self.build, "ops": []}, self.lock["imports"], self.layout.scratch)
 
@@ -173,18 +196,18 @@ class _Builder:
             command = ["pip", "install", "--no-deps", "--no-index", "--reinstall"]
             run([self.folder / "bin/uv", *command, *files], 3600, env=self.env, doing=doing)
 
-    def _build_of(self, package: Json) -> Json:
-        return self.build if package["name"] == "deepspeed" else {}
+    def _build_of(self, package: Package) -> Build | None:
+        return self.build if package["name"] == "deepspeed" else None
 
-    def _kept(self, package: Json) -> Path:
+    def _kept(self, package: Package) -> Path:
         return self.layout.wheels / wheels.key(package["name"], self.stack["lock_digest"], self._build_of(package))
 
-    def _wheel_of(self, package: Json) -> Path:
+    def _wheel_of(self, package: Package) -> Path:
         """Build a source package once for this lock, and DeepSpeed once for each set of ops and hardware too."""
         build, cached = self._build_of(package), self._kept(package)
         if not cached.exists():
             output = self.layout.scratch / cached.name
-            what = " with ".join(filter(None, [package["name"], ", ".join(build.get("ops", []))]))
+            what = " with ".join(filter(None, [package["name"], ", ".join(build["ops"] if build else [])]))
             options = ["--wheel", "--no-build-isolation", "--out-dir", str(output)]
             run(
                 [self.folder / "bin/uv", "build", *options, path_in(self.layout.files, package)],
@@ -198,7 +221,7 @@ class _Builder:
         return next(cached.glob("*.whl"))
 
 
-def _op_variables(folder: Path, build: Json) -> dict[str, str]:
+def _op_variables(folder: Path, build: Build) -> dict[str, str]:
     variables = {f"DS_BUILD_{op.upper()}": "1" for op in build["ops"]}
     # -g0: debug symbols make the build slower and the wheel many times larger.
     variables.update(CFLAGS="-g0", CXXFLAGS="-g0", DS_ENABLE_NINJA="1")

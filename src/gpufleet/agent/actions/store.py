@@ -11,28 +11,31 @@ import re
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator, Sequence
 from urllib.parse import unquote, urljoin, urlsplit
 
-from ..core.common import HostError, Json, human_size, mask_credentials, say
+from ..core.common import HostError, human_size, mask_credentials, say
 from ..core.disk import delete, sha256_file
 from ..core.layout import Layout, stored
 from .claim import changing
 from .sources import Sources
 
+if TYPE_CHECKING:
+    from ..protocol.stacks import Package, StoredFile
+
 ATTEMPTS = 3
 
 
-def path_in(store: Path, file: Json) -> Path:
+def path_in(store: Path, file: StoredFile) -> Path:
     return stored(store, file["sha256"], file["file"])
 
 
-def _intact(store: Path, file: Json) -> bool:
+def _intact(store: Path, file: StoredFile) -> bool:
     path = path_in(store, file)
     return path.is_file() and sha256_file(path) == file["sha256"]
 
 
-def _locations(file: Json, sources: Sources) -> Iterator[str]:
+def _locations(file: Package, sources: Sources) -> Iterator[str]:
     if file.get("subdir"):
         yield f"{sources.channel}/{file['subdir']}/{file['file']}"
         return
@@ -62,7 +65,7 @@ class _Download:
         self.received: dict[str, int] = {}
         self.abandoned = False
 
-    def fetch(self, file: Json) -> None:
+    def fetch(self, file: Package) -> None:
         reason = "it is not listed"
         for attempt in range(ATTEMPTS):
             time.sleep(attempt)
@@ -84,7 +87,7 @@ class _Download:
             "run `invoke bundle` and set `bundle`.",
         )
 
-    def _save(self, url: str, file: Json) -> bool:
+    def _save(self, url: str, file: Package) -> bool:
         target = path_in(self.store, file)
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(".part")
@@ -105,7 +108,7 @@ class _Download:
             delete(draft)
 
 
-def download(store: Path, files: list[Json], sources: Sources) -> None:
+def download(store: Path, files: list[Package], sources: Sources) -> None:
     """Bring the locked packages that `store` lacks, or holds damaged."""
     absent = sorted((file for file in files if not _intact(store, file)), key=lambda file: -file["size"])
     if not absent:
@@ -128,7 +131,7 @@ def download(store: Path, files: list[Json], sources: Sources) -> None:
         pool.shutdown(wait=False)
 
 
-def expect(layout: Layout, files: list[Json], uid: int) -> list[str]:
+def expect(layout: Layout, files: Sequence[StoredFile], uid: int) -> list[str]:
     """Open the incoming folder to the login user. Return the checksums of the files that it must upload."""
     with changing(layout):
         layout.incoming.mkdir(mode=0o700, exist_ok=True)
@@ -137,10 +140,10 @@ def expect(layout: Layout, files: list[Json], uid: int) -> list[str]:
         return [file["sha256"] for file in files if not _intact(layout.files, file) and not _admit(layout, file)]
 
 
-def receive(layout: Layout, files: list[Json]) -> None:
+def receive(layout: Layout, files: Sequence[StoredFile]) -> None:
     """Verify the uploaded files and take them into the cache."""
     with changing(layout):
-        damaged = [file.get("path") or file["file"] for file in files if not _admit(layout, file)]
+        damaged = [str(file.get("path") or file["file"]) for file in files if not _admit(layout, file)]
     if damaged:
         raise HostError(
             f"wrong checksum, so not installed: {', '.join(damaged)}",
@@ -148,7 +151,7 @@ def receive(layout: Layout, files: list[Json]) -> None:
         )
 
 
-def _admit(layout: Layout, file: Json) -> bool:
+def _admit(layout: Layout, file: StoredFile) -> bool:
     upload = layout.incoming / file["sha256"]
     if upload.is_symlink() or not upload.is_file() or sha256_file(upload) != file["sha256"]:
         delete(upload)

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
-from ..core.common import Json
 from ..core.disk import delete, digest_of, link_or_copy, sha256_file
 from ..core.layout import Layout
 from .claim import changing
 from .store import path_in
 
-
-def key(package: str, lock_digest: str, build: Json) -> str:
-    """Hosts on which this is the same can use each other's wheel."""
-    return f"{package}-{digest_of([lock_digest, build])}"
+if TYPE_CHECKING:
+    from ..protocol.stacks import Build, StoredFile
 
 
-def describe(layout: Layout, name: str) -> Json | None:
+def key(package: str, lock_digest: str, build: Build | None) -> str:
+    """Name a wheel. Hosts on which the name is the same can use each other's."""
+    return f"{package}-{digest_of([lock_digest, build or {}])}"
+
+
+def describe(layout: Layout, name: str) -> StoredFile | None:
     for path in (layout.wheels / name).glob("*.whl"):
         return {"file": path.name, "sha256": sha256_file(path), "size": path.stat().st_size}
     return None
 
 
-def adopt(layout: Layout, name: str, file: Json) -> None:
+def adopt(layout: Layout, name: str, file: StoredFile) -> None:
     """Take an uploaded wheel as if it had been built here."""
     with changing(layout):
         link_or_copy(path_in(layout.files, file), layout.scratch / name / file["file"])

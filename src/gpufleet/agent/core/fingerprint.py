@@ -9,12 +9,15 @@ import re
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
 
 from . import trust
 from .common import Json
-from .disk import sha256_file
+from .disk import sha256_file, text_or_empty
 from .layout import site_packages
+
+if TYPE_CHECKING:
+    from ..protocol.stacks import Change, Extensions, Fingerprint, PackagePrint, StackRecord
 
 RECORD = "stack.json"
 # In place of a package's name, for files that belong to none.
@@ -33,6 +36,8 @@ def _installed(site: Path) -> Iterator[tuple[str, str, Path]]:
 
 def _listed(listing: Path) -> list[list[str]]:
     """Name, checksum and size of each file that the package's own list has a checksum for."""
+    if not listing.is_file():
+        return []
     with open(listing, newline="", encoding="utf-8") as file:
         return [row for row in csv.reader(file) if row[1][:7] == "sha256=" and row[0][-4:] != ".pyc"]
 
@@ -67,16 +72,27 @@ def _before(taken: float) -> Sequence[float]:
     return (time.time() if taken > time.time() else 0, taken)
 
 
-def take(folder: Path, python: str) -> Json:
+def _checksum(listing: Path) -> str:
+    """A conda package need not list its files."""
+    return sha256_file(listing) if listing.is_file() else ""
+
+
+def take(folder: Path, python: str, programs: Sequence[str] = ()) -> Fingerprint:
+    """Note the stack's packages, and the sizes of its tools and of those `programs` in its bin/."""
     site = site_packages(folder, python)
     installed = [(name, version, listing, _listed(listing)) for name, version, listing in _installed(site)]
     owners = Counter(row[0] for *_, files in installed for row in files)
-    packages = {
+    of_conda = {
+        name
+        for name, _, listing, _ in installed
+        if text_or_empty(str(listing.with_name("INSTALLER"))).strip() == "conda"
+    }
+    packages: dict[str, PackagePrint] = {
         name: {
             "version": version,
-            "listing": sha256_file(listing),
-            # A file that two wheels bring differs from one of their lists from the start.
-            "overwritten": list(_altered(site, [row for row in files if owners[row[0]] > 1])),
+            "listing": _checksum(listing),
+            # A file that two wheels bring, or that conda adapts, differs from a list from the start.
+            "overwritten": list(_altered(site, [row for row in files if name in of_conda or owners[row[0]] > 1])),
             "written": _span([os.stat(site / row[0]).st_mtime for row in files if os.path.exists(site / row[0])]),
         }
         for name, version, listing, files in installed
@@ -85,24 +101,25 @@ def take(folder: Path, python: str) -> Json:
         "taken": time.time(),
         "packages": packages,
         "entries": sorted(os.listdir(site)),
-        "tools": _sizes(folder, site),
+        "tools": _sizes(
+            folder, [*TOOLS, str((site / PRELOAD).relative_to(folder)), *(f"bin/{one}" for one in programs)]
+        ),
     }
 
 
-def _sizes(folder: Path, site: Path) -> dict[str, int]:
-    tools = [*TOOLS, str((site / PRELOAD).relative_to(folder))]
+def _sizes(folder: Path, tools: Iterable[str]) -> dict[str, int]:
     return {tool: (folder / tool).stat().st_size for tool in tools if (folder / tool).exists()}
 
 
-def loose(site: Path, record: Json) -> list[Path]:
-    """Added by hand. A .pth file or a sitecustomize.py runs in every service."""
+def loose(site: Path, record: Fingerprint) -> list[Path]:
+    """List what was added to site-packages by hand. A .pth file or a sitecustomize.py runs in every service."""
     return [path for path in sorted(site.glob("*")) if path.name not in (*record["entries"], "__pycache__")]
 
 
-def compare(folder: Path, record: Json, deep: bool) -> Json:
-    """What differs from `record`. A change whose package is None is to the tools beneath the packages."""
+def compare(folder: Path, record: StackRecord, deep: bool) -> list[Change]:
+    """List what differs from `record`. Only `deep` reads the files whose times are those of the install."""
     site = site_packages(folder, record["python"])
-    sizes = _sizes(folder, site)
+    sizes = _sizes(folder, record["tools"])
     changes: list[tuple[str | None, str]] = [
         (None, f"{tool} is missing or changed") for tool, size in record["tools"].items() if sizes.get(tool) != size
     ]
@@ -114,7 +131,7 @@ def compare(folder: Path, record: Json, deep: bool) -> Json:
             changes.append((name, f"{name} {version} is installed, but not in the lock"))
         elif version != known["version"]:
             changes.append((name, f"{name} is {version}, but the lock has {known['version']}"))
-        elif not listing.is_file() or sha256_file(listing) != known["listing"]:
+        elif _checksum(listing) != known["listing"]:
             changes.append((name, f"{name} was replaced by another build"))
         else:
             altered = _altered(
@@ -127,7 +144,7 @@ def compare(folder: Path, record: Json, deep: bool) -> Json:
     changes += [(name, f"{name} is missing") for name in sorted(absent)]
     if not changes:  # or else they are most likely the files of a package named above
         changes += [(LOOSE, f"{path.name} was added to site-packages") for path in loose(site, record)]
-    return {"changes": [{"package": package, "message": message} for package, message in changes]}
+    return [{"package": package, "message": message} for package, message in changes]
 
 
 def constants(path: Path) -> Json:
@@ -143,7 +160,7 @@ def constants(path: Path) -> Json:
     return found
 
 
-def extensions(folders: list[Path]) -> Json | None:
+def extensions(folders: list[Path]) -> Extensions | None:
     """What DeepSpeed's ops were built for, beside what torch is. None where either is not installed."""
 
     def first(name: str) -> Path | None:

@@ -11,6 +11,8 @@ from .common import SYSTEM_PATH
 SERVICE_VARIABLE = "GPUFLEET_SERVICE"
 RELEASE = "release.json"
 HEALTH = "health.json"
+# The stack of gpufleet's own tools, and a release's link to it.
+TOOLS = "tools"
 # Marks the folder of a deleted stack, in which a user's files remain.
 LEFT_OVER = ".not-a-stack"
 UNITS = Path("/etc/systemd/system")

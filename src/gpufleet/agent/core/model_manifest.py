@@ -6,12 +6,15 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import history, trust
-from .common import HostError, Json
+from .common import HostError
 from .disk import FORMAT, Damaged
 from .layout import Layout
+
+if TYPE_CHECKING:
+    from ..protocol.stacks import Manifest
 
 MANIFEST = "gpufleet-model.json"
 LIMIT = 16 << 20
@@ -28,15 +31,15 @@ def _is_whole(manifest: Any) -> bool:
     )
 
 
-def read(home: Path) -> Json | None:
-    """`home` is the folder above the model's. Others may be able to write there."""
+def read(home: Path) -> Any:
+    """Read a model's manifest. `home` is the folder above the model's. Others may be able to write there."""
     path = home / MANIFEST
     try:
-        manifest: Json = json.loads(trust.read(path, LIMIT))
+        manifest = json.loads(trust.read(path, LIMIT))
         if manifest["format"] > FORMAT:
             raise HostError(f"{path} has format {manifest['format']}, from a newer gpufleet", "Upgrade gpufleet.")
         if _is_whole(manifest):
-            return manifest
+            return cast("Manifest", manifest)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -34,7 +34,7 @@ def distrust(layout: Layout) -> HostError | None:
     root = os.geteuid() == 0  # without it, the folders above are often an administrator's
     relied_on = {layout.marker, *layout.owned()} - {layout.prefix / "models", layout.archives, layout.logs}
     relied_on |= {layout.logs} if os.path.isdir(layout.supervisor) else set()
-    relied_on |= {layout.current / "stack/bin/python"} if root else set()
+    relied_on |= {layout.current / "stack/bin/python", *layout.stacks.glob("*/bin/python")} if root else set()
     for path in [layout.prefix, *sorted(relied_on)]:
         reason = trust.other_writer(path, ancestors=root)
         if reason:

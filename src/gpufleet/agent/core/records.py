@@ -15,6 +15,7 @@ from .disk import Damaged, read_record
 if TYPE_CHECKING:
     from ..protocol.readings import FirewallRecord, LeaseRecord
     from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
+    from ..protocol.stacks import StackRecord
 
 T = TypeVar("T", bound=Mapping[str, Any])
 
@@ -48,7 +49,7 @@ RELEASE: Kind[Release] = Kind(2, {"id": str, "stack": _NAME, "addresses": {"*": 
 HEALTH: Kind[HealthRecord] = Kind(
     1, {"services": {"*": {"ready": {"*": _TRIAL}, "start_timeout": _NUMBER, "secrets": [str]}}}
 )
-STACK: Kind[Json] = Kind(
+STACK: Kind[StackRecord] = Kind(
     1,
     {
         **dict.fromkeys(("id", "name", "lock_digest", "python"), str),

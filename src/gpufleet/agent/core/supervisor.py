@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import processes, records, trust
 from .common import SYSTEM_PATH, HostError, Json, run, tail, wait_until
 from .disk import delete, read_text, write_text
-from .layout import SERVICE_VARIABLE, Layout
+from .layout import SERVICE_VARIABLE, TOOLS, Layout
 from .systemd import RECENT_SECONDS
 
 if TYPE_CHECKING:
@@ -119,6 +119,8 @@ class Supervisor:
             write_text(self.folder / "supervisord.conf", CONFIG)
 
     def start(self, service: str) -> None:
+        if self._programs() is not None and not self._daemon_is_current():
+            self.quit_if_idle()  # or else it would keep an old stack from being pruned
         if self._programs() is None:
             self._start_daemon()
         self._forget(service)
@@ -126,11 +128,19 @@ class Supervisor:
         self._call("addProcessGroup", service)
         self._call("startProcess", service, False)
 
+    def _stack(self) -> Path:
+        """Return the stack that has supervisord. A release with no tools stack has it in the host's own."""
+        tools = self.layout.current / TOOLS
+        return (tools if tools.exists() else self.layout.current / "stack").resolve()
+
+    def _daemon_is_current(self) -> bool:
+        return self._stack() in Path(os.path.realpath(f"/proc/{self._call('getPID')}/exe")).parents
+
     def _start_daemon(self) -> None:
         # Services inherit this, so it holds no proxy or secret of the login. Containers find the driver by the path.
         env = {"PATH": SYSTEM_PATH, "TZ": "UTC", "LANG": "C.UTF-8", "PYTHONNOUSERSITE": "1"}
         env.update({name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ})
-        program = (self.layout.current / "stack/bin/supervisord").resolve()
+        program = self._stack() / "bin/supervisord"
         run([program, "--configuration", self.folder / "supervisord.conf"], 60, env=env, cwd=self.folder)
         wait_until(lambda: self._programs() is not None, "supervisord did not answer")
 

@@ -27,7 +27,7 @@ from . import (
     state,
     toolkits,
 )
-from .stacks import current_stack
+from .stacks import current_stack, other_stacks
 
 if TYPE_CHECKING:
     from ..protocol import readings
@@ -94,7 +94,8 @@ def _in_prefix(layout: Layout, secrets: Secrets, deep: bool, validating: bool) -
         "lease": lambda: lease.observe(layout),
         "acceptance": lambda: _acceptance(layout),
         "firewall": lambda: firewall.observe(layout),
-        "stack": lambda: cast(Any, current_stack(layout, deep, validating)),
+        "stack": lambda: current_stack(layout, deep, validating),
+        "stacks": lambda: other_stacks(layout, deep, validating),
         "wheels": lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],
         "built_stacks": lambda: [path.parent.name for path in layout.stacks.glob(f"*/{fingerprint.RECORD}")],
         "cached": lambda: _cached(layout.files),

@@ -26,11 +26,16 @@ def _records(layout: Layout) -> Iterator[tuple[str, Path, Kind[Any]]]:
     yield "acceptance", layout.acceptance, records.ACCEPTANCE
     yield "lease", layout.lease, records.LEASE
     current = layout.current.resolve().name
+    listed: set[Path] = set()
     for folder in history.kept(layout):
         which = "release" if folder.name == current else "previous release"
         yield which, folder / RELEASE, records.RELEASE
         yield which, folder / HEALTH, records.HEALTH
-        yield "stack" if folder.name == current else which, (folder / "stack").resolve() / RECORD, records.STACK
+        release = history.release(layout, folder.name)
+        stacks = [layout.stacks / one for one in history.stacks_of(release)] if release else [folder / "stack"]
+        for stack in (stack for stack in map(Path.resolve, stacks) if stack not in listed):
+            listed.add(stack)  # the current release comes first, and a deploy builds its stacks anew
+            yield "stack" if folder.name == current else which, stack / RECORD, records.STACK
     for service in history.services(layout):
         yield "start", layout.started(service), records.STARTED
 

@@ -147,6 +147,12 @@ class Manifest(ModelName):
     files: dict[str, Checksummed]
 
 
+class HubClient(TypedDict):
+    stack: str
+    """The id of the stack that has it."""
+    sources: SourceSettings
+
+
 class HubAnswer(TypedDict):
     commit: str
     files: list[str]

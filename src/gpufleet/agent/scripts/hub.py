@@ -1,4 +1,4 @@
-"""Downloads one revision of a model with huggingface_hub: on a host by its stack, for a bundle by gpufleet's."""
+"""Downloads one revision of a model with huggingface_hub: on a host by the tools stack, for a bundle by gpufleet's."""
 
 from __future__ import annotations
 
