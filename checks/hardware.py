@@ -15,7 +15,7 @@ from gpufleet.plan.health import (
     within_reach,
 )
 from gpufleet.snapshot.hardware import Gpu, Xid, numbered
-from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
+from gpufleet.validation import Finding, Host, Measurement, blocked, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.gpus import examined_gpus, rest_of_gpus
 from gpufleet.validation.links import Shortfall, fabric_shortfalls, nvlink_shortfall, pcie_shortfall
 
@@ -56,17 +56,18 @@ def all_gpus_are_there(host: Host) -> Iterator[Finding]:
         yield skip("it uses no GPU")
         return
     total, own = len(snapshot.driver.gpus), {gpu.index for gpu in examined_gpus(host)}
+    found = [Measurement("gpus", total)]
     for count, source, number in _shortages(host, own):
         if count < number:
             fix = within_reach(
                 snapshot, "Read the kernel log, and power-cycle the host.", ask_provider("bring it back")
             )
             fix += f' If it is right, set "thresholds": {{"gpus": {len(own)}}}.'
-            yield fail(f"the driver lists {count} GPUs, but {source} {number}", fix)
+            yield fail(f"the driver lists {count} GPUs, but {source} {number}", fix, measurements=found)
             return
     unused = [gpu for gpu in snapshot.driver.gpus if gpu.index not in own]
     aside = f"; {numbered(unused)} is for a display, and is not judged" if unused else ""
-    yield ok(f"the driver lists {total} GPU{'s' * (total != 1)}{aside}")
+    yield ok(f"the driver lists {total} GPU{'s' * (total != 1)}{aside}", measurements=found)
 
 
 def _why_no_gpus(host: Host) -> Finding:

@@ -6,7 +6,7 @@ from gpufleet.agent.core.common import human_size
 from gpufleet.plan.changes import Changes
 from gpufleet.services.base import PlannedService, Service
 from gpufleet.snapshot.hardware import Limits
-from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
+from gpufleet.validation import Finding, Host, Measurement, check, fail, ok, skip, unknown, warn
 
 GB = 10**9
 
@@ -23,13 +23,15 @@ def has_room(host: Host) -> Iterator[Finding]:
     for disk in host.snapshot.distinct_disks:
         needed = changes.disk_needed if changes and disk.device == prefix_device else 0
         free = f"{human_size(disk.free)} is free in {disk.path}"
+        found = [Measurement("free", disk.free, "bytes", {"path": disk.path})]
         if disk.free < max(needed, least):
             wanted = human_size(max(needed, least))
-            yield fail(f"{free}, and {wanted} is needed", fix="Free some disk, or choose another prefix or models_dir.")
+            fix = "Free some disk, or choose another prefix or models_dir."
+            yield fail(f"{free}, and {wanted} is needed", fix, measurements=found)
         elif disk.free < needed + spare:
-            yield warn(f"only {free}", fix="Free some disk.")
+            yield warn(f"only {free}", "Free some disk.", measurements=found)
         else:
-            yield ok(free)
+            yield ok(free, measurements=found)
 
 
 @check("host.memory", reads=["resources", "listeners"])
@@ -43,14 +45,15 @@ def has_memory(host: Host) -> Iterator[Finding]:
     waiting = [one for one in host.plan.services if not one.listener and not host.plan.on_gpus]
     weights = sum(size.stored for service in waiting for size in service.sizes.values())
     free = f"{human_size(memory.available)} of {human_size(memory.total)} is available"
+    found = [Measurement("available", memory.available, "bytes"), Measurement("total", memory.total, "bytes")]
     if memory.available < weights:
-        yield fail(f"{free}, and the weights that are yet to load have {human_size(weights)}", fix)
+        yield fail(f"{free}, and the weights that are yet to load have {human_size(weights)}", fix, measurements=found)
     elif memory.available < host.thresholds.memory_fail_gb * GB:
-        yield fail(f"only {free}", fix)
+        yield fail(f"only {free}", fix, measurements=found)
     elif memory.available < host.thresholds.memory_warn_gb * GB:
-        yield warn(f"only {free}", fix)
+        yield warn(f"only {free}", fix, measurements=found)
     else:
-        yield ok(free)
+        yield ok(free, measurements=found)
 
 
 @check("host.shm", reads=["resources"])

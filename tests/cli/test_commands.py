@@ -134,7 +134,9 @@ def test_looking_and_dry_runs_change_nothing(workspace, local):
     report = json.loads((workspace.path / "report.json").read_text())
     assert (report["format"], report["ok"]) == (1, False)
     assert having("fail", report["findings"]) == {("@local", "stack.packages")}
-    assert {tuple(finding) for finding in report["findings"]} == {("host", "check", "status", "message", "fix")}
+    assert {tuple(finding) for finding in report["findings"]} == {
+        ("host", "check", "status", "message", "fix", "measurements")
+    }
     assert not {"prefix", "bundle", "stacks"} & {path.name for path in workspace.path.iterdir()}
 
 

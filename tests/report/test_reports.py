@@ -7,7 +7,7 @@ from gpufleet.fleet.ranges import host_ranges
 from gpufleet.report.entries import merged
 from gpufleet.report.findings import findings_text
 from gpufleet.report.machines import junit, prometheus
-from gpufleet.validation.findings import Finding
+from gpufleet.validation.findings import Finding, Measurement
 from tests.report.fleets import page_of, troubled
 
 AWKWARD = '<script>"a" & \\ \x1b[2J\x00\n'
@@ -89,3 +89,21 @@ def test_the_page_shows_gpus_and_links_and_needs_nothing_else():
 def test_in_a_large_fleet_what_is_well_is_folded_away(large):
     unfolded = re.sub("<details>.*?</details>", "", page_of(large), flags=re.DOTALL)
     assert ("gpu-121" in unfolded, "gpu-150" in unfolded) == (True, False)
+
+
+def test_a_measurement_is_one_series_with_its_labels():
+    numbers = (Measurement("free", 5, "bytes", {"path": AWKWARD}), Measurement("cosine", 0.25))
+    findings = [Finding("pass", "m", host="b", check="c", measurements=numbers)] * 2
+    assert [line for line in prometheus(findings, True).splitlines() if line.startswith("gpufleet_measurement")] == [
+        r'gpufleet_measurement{host="b",check="c",name="free",unit="bytes",path="<script>\"a\" & \\ [2J\n"} 5',
+        'gpufleet_measurement{host="b",check="c",name="cosine",unit=""} 0.25',
+    ]
+
+
+def test_the_page_gives_each_measurement_with_its_range():
+    fleet = troubled(3)
+    fleet.snapshots["gpu-02"].disks[0].free = 7 * 10**9
+    summary, rows = re.search(
+        r"<code>host.disk</code> free: (.*?)</summary>(.*?)</table>", page_of(fleet), re.S
+    ).groups()
+    assert (summary, re.findall(r'"hosts">([\w-]+)', rows)[0]) == ("7.0 GB to 100.0 GB", "gpu-02")

@@ -110,12 +110,14 @@ class Onboarding:
         if self.record.basis == basis:
             self._say("it has passed the deep checks already")
             for one in self.record.findings:
-                self.findings.setdefault(one["check"], []).append(Finding(**one))  # type: ignore[arg-type]
+                self.findings.setdefault(one["check"], []).append(Finding.from_json(one))
             self._demand(selected - deep)
         else:
             self._say("running the deep checks")
             self._demand(selected, deep=True)
-        passed = [one.to_json() for one in self.all_findings if one.check in deep]
+        # Earlier releases read a finding only without measurements.
+        stored = (one.to_json() for one in self.all_findings if one.check in deep)
+        passed = [{key: value for key, value in one.items() if value != []} for one in stored]
         self._note(state="checked", was_serving=self.was_serving, basis=basis, findings=passed)
 
     def _open_firewalls(self) -> None:

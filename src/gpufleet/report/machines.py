@@ -57,6 +57,17 @@ def _gauge(name: str, meaning: str, samples: list[str]) -> list[str]:
     ]
 
 
+def _measurements(findings: list[Finding]) -> list[str]:
+    """One sample a series: with two, node_exporter would refuse the whole file."""
+    series: dict[str, float] = {}
+    for finding in findings:
+        for one in finding.measurements:
+            own = {"host": finding.host, "check": finding.check, "name": one.name, "unit": one.unit}
+            labels = [*own.items(), *sorted(pair for pair in one.labels.items() if pair[1])]
+            series.setdefault(",".join(f"{name}={_label(text)}" for name, text in labels), one.value)
+    return [f"{{{labels}}} {value}" for labels, value in series.items()]
+
+
 def prometheus(findings: list[Finding], ok: bool) -> str:
     """Messages are left out: as labels, each new wording would be a new series."""
     statuses = [
@@ -67,6 +78,7 @@ def prometheus(findings: list[Finding], ok: bool) -> str:
     counts = Counter(finding.status for finding in findings)
     lines = [
         *_gauge("check_status", "1, under the worst status that a check gave on a host.", statuses),
+        *_gauge("measurement", "A number that a check found.", _measurements(findings)),
         *_gauge("findings", "The number of findings.", [f'{{status="{status}"}} {counts[status]}' for status in ORDER]),
         *_gauge("ok", "1 if the validation exited with status 0.", [f" {int(ok)}"]),
         *_gauge("validated_timestamp_seconds", "When the validation ended.", [f" {int(time.time())}"]),

@@ -1,6 +1,6 @@
 """One HTML page that needs nothing beside it, not even scripts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from gpufleet.agent.core.common import human_size
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
@@ -90,6 +91,25 @@ def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
     }
 
 
+def _measurements(findings: list[Finding]) -> list[dict[str, Any]]:
+    """Those of one check, name and unit side by side, the lowest first."""
+    alike = defaultdict(list)
+    for finding in findings:
+        for one in finding.measurements:
+            labels = ", ".join(f"{name} {text}" for name, text in one.labels.items())
+            alike[finding.check, one.name, one.unit].append((one.value, finding.host, labels, finding.status))
+    return [
+        {"check": check, "name": name, "unit": unit, "rows": sorted(rows)}
+        for (check, name, unit), rows in alike.items()
+    ]
+
+
+def _amount(value: float, unit: str) -> str:
+    if unit == "bytes":
+        return human_size(int(value))
+    return f"{value:,.0f} {unit}".strip() if abs(value) >= 1000 else f"{value:.4g} {unit}".strip()
+
+
 def _column_order(check: str) -> tuple[int, str]:
     subject = check.partition(".")[0]
     return SUBJECTS.index(subject) if subject in SUBJECTS else len(SUBJECTS), subject
@@ -111,7 +131,7 @@ def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters.update(host_ranges=host_ranges, described=described)
+    environment.filters.update(host_ranges=host_ranges, described=described, amount=_amount)
     template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
     return template.render(
         ok=ok,
@@ -121,6 +141,7 @@ def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
         hosts=hosts,
         checks=checks,
         links=links,
+        measurements=_measurements(findings),
         faults=FAULTS,
         unfolded=UNFOLDED,
     )

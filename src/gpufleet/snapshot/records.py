@@ -1,6 +1,6 @@
 """What gpufleet has noted on a host, beside its releases."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from gpufleet.agent.protocol.readings import FirewallRules
 from gpufleet.snapshot.reading import Reading, Stored
@@ -59,7 +59,7 @@ class Acceptance(Stored):
     reasons: list[dict[str, str]] = []
     basis: str | None = None
     """A digest of all that `findings` rest on."""
-    findings: list[dict[str, str]] = []
+    findings: list[dict[str, Any]] = []
     """Those of the deep checks, if they passed."""
     was_serving: bool = False
     """Its services ran before this onboarding, and so stay if it is refused."""

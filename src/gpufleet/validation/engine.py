@@ -18,7 +18,7 @@ from gpufleet.validation.rounds import TrialKey
 from gpufleet.validation.stacks import all_stacks, stacks_behind
 
 REACHABLE, STATE = "host.reachable", "host.state"
-PREFIX_PARTS = {"stack", "firewall", "services", "release"}
+PREFIX_PARTS = {"stack", "stacks", "firewall", "services", "release"}
 IGNORED = skip("the inventory ignores it")
 
 Subject = PlannedService | StackPlan | None
@@ -189,7 +189,10 @@ class Validation:
                 self._of_groups[check.id] = self._run_on_groups(check)
             return self._of_groups[check.id].get(name) or [skip("there is no host to compare it with")]
         if check.per == "stack":
-            return _findings_of(check, partial(check.function, host, subject))
+            found = _findings_of(check, partial(check.function, host, subject))
+            if isinstance(subject, StackPlan) and subject is not host.plan.stack:
+                return [one if one.cause else replace(one, message=f"{subject.id}: {one.message}") for one in found]
+            return found
         if isinstance(subject, PlannedService):
             passed = ok(f"{subject.name}: {check.summary}")
             return _findings_of(check, partial(check.function, host, subject)) or [passed]

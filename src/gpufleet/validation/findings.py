@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Status = Literal["fail", "unknown", "warn", "pass", "skip"]
@@ -62,7 +62,14 @@ class Finding:
         return replace(self, host=host)
 
     def to_json(self) -> dict[str, Any]:
-        return {"host": self.host, "check": self.check, "status": self.status, "message": self.message, "fix": self.fix}
+        texts = {
+            "host": self.host,
+            "check": self.check,
+            "status": self.status,
+            "message": self.message,
+            "fix": self.fix,
+        }
+        return texts | {"measurements": [asdict(one) for one in self.measurements]}
 
     @classmethod
     def from_json(cls, found: Mapping[str, Any]) -> "Finding":
