@@ -24,7 +24,7 @@ trial(mii.generate, "h", GENERATION)(url="u", prompt="p", timeout=5)
 trial(mii.generat, "h")  # attr-defined
 trial(mii.generate, "h")(url="u", promt="p", timeout=5)  # call-arg
 trial(mii.generate, "h")(url="u", prompt=["p"], timeout=5)  # arg-type
-trial(web.answers, "h", GENERATION)  # arg-type
+trial(web.answers, "h", GENERATION)  # misc
 
 @check("a", services=Mii)
 def reads(host: Host, service: PlannedService[Mii]) -> Iterator[Finding]:
@@ -39,10 +39,11 @@ def further_parameter(host: Host, more: int) -> Iterator[Finding]:
 """
 
 
-def test_mypy_finds_planted_mistakes():
+def test_mypy_finds_planted_mistakes(tmp_path):
     """It shares the cache of the project's own run of mypy, without which it takes a minute."""
-    output = run(sys.executable, "-m", "mypy", "-c", PLANTED, cwd=ROOT, status=1, timeout=600).text
-    found = {(int(line), code) for line, code in re.findall(r"^<string>:(\d+): error: .*\[([\w-]+)\]$", output, re.M)}
+    (tmp_path / "planted.py").write_text(PLANTED)
+    output = run(sys.executable, "-m", "mypy", tmp_path / "planted.py", cwd=ROOT, status=1, timeout=600).text
+    found = {(int(line), code) for line, code in re.findall(r"planted\.py:(\d+): error: .*\[([\w-]+)\]$", output, re.M)}
     lines = enumerate(PLANTED.splitlines(), 1)
     assert found == {(number, line.partition("# ")[2]) for number, line in lines if "# " in line}, output
 

@@ -6,7 +6,6 @@ import pytest
 
 from gpufleet.agent import trials
 from gpufleet.agent.trials import openai, streams
-from gpufleet.fleet import service_keys
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.services import KINDS
 from gpufleet.services.base import Process, Service, declared_of_kind, trial
@@ -17,7 +16,7 @@ from tests.support import http_server
 
 
 class Toy(OpenAIEngine):
-    kind = inventory_key = "toy"
+    kind = "toy"
     default_port = 9000
     generate_check = "toy.generate"
 
@@ -25,13 +24,15 @@ class Toy(OpenAIEngine):
         return Process(["toy", "--port", str(planned.port), "--key-file", str(self.key_file(planned))], {}, {})
 
 
-class OtherToy(Toy):
-    kind = inventory_key = "other_toy"
+class OtherToy(OpenAIEngine):
+    kind = "other_toy"
+    default_port = 9000
     generate_check = "other.generate"
+    process = Toy.process
 
 
 class ToyFront(OpenAIFront):
-    kind = inventory_key = "toy_front"
+    kind = "toy_front"
     default_port = 8000
     generate_check = "front.routes"
     tasks = ("generate",)
@@ -79,11 +80,9 @@ class Server:
 
 
 @pytest.fixture
-def fleet_with(monkeypatch, tmp_path):
+def fleet_with(tmp_path):
     """The checks of a new workspace are loaded anew, and so know the toys."""
     toys = [Toy, OtherToy, ToyFront]
-    for toy in toys:
-        monkeypatch.setitem(service_keys.BY_KIND, toy.kind, toy)
     KINDS.extend(toys)
     yield lambda hosts, **snapshot: FakeFleet(hosts, tmp_path, **snapshot)
     del KINDS[-len(toys) :]
@@ -125,7 +124,14 @@ def toy(fleet_with):
 )
 def test_an_engine_is_judged_under_its_own_id_with_no_check_of_its_own(toy, server, check, said):
     with http_server(server) as url:
-        assert toy(url).said(check).startswith(said)
+        (found,) = [one for one in toy(url).findings(only="toy,model.embeddings") if one.check == check]
+    assert f"{found.status}: {found.message}".startswith(said)
+
+
+def test_a_request_that_an_engine_does_not_take_is_a_failure_only_if_that_is_its_task(toy):
+    with http_server(Server()) as url:
+        assert toy(url).said("model.embeddings").startswith("unknown: t does not embed, and its task is not known")
+        assert toy(url, task="embed").said("model.embeddings").startswith("fail: t gives no embeddings")
 
 
 @pytest.mark.parametrize(
@@ -187,7 +193,7 @@ def test_a_front_finds_the_replicas_of_a_model_whatever_their_kinds_and_is_not_b
     ]
     assert fleet.said("front.routes", limit=["edge"]) == "pass: f streams model to a proper end"
     fleet.results["b", "t", "generate"] = {"error": "it broke off"}
-    fleet.only_fault("fail", "b", "other.generate")
+    fleet.only_fault("fail", "b", "other.generate", only="front,toy,other")
     assert ("edge", "f", "generate model") not in fleet.calls
 
 
@@ -195,15 +201,13 @@ def test_an_unfinished_kind_is_refused_where_it_is_defined():
     with pytest.raises(TypeError, match="Half does not define default_port, process, readiness_probes"):
 
         class Half(Service):
-            kind = inventory_key = "half"
+            kind = "half"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("size", [1, 2, 1000])
 def test_events_are_read_however_they_are_split(newline, size):
-    text = (
-        "\ufeffdata: é\n\n: keep-alive\n\nevent: error\nid: 1\ndata:one\ndata:  two\n\ndata\n\ndata: last\ndata: cut sh"
-    )
+    text = "\ufeffdata: é\n\n: ping\n\nevent: error\nid: 1\ndata:one\ndata:  two\n\ndata\n\ndata: last\ndata: cut"
     stream = text.replace("\n", newline).encode()
     blocks = [stream[start : start + size] for start in range(0, len(stream), size)]
     assert list(streams.events(blocks)) == [("message", "é"), ("error", "one\n two"), ("message", "last")]

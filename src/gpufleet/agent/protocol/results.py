@@ -55,6 +55,8 @@ class Answer(Result, total=False):
     dimensions: int | None
     silent: bool
     """The error is that the time ran out."""
+    rejected: bool
+    """The error is that the server does not take such a request."""
     busy: bool | None
     """Whether the silent service was computing. None where that cannot be told."""
 

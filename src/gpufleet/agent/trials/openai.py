@@ -10,7 +10,7 @@ from ..core import trust
 from ..core.common import HostError
 from ..probe.model_task import EMBED, GENERATE
 from . import judging, streams
-from .web import CALL_SECONDS, TOKENS, Silent, answers, fetch, parse, streamed
+from .web import CALL_SECONDS, TOKENS, Rejected, answers, fetch, parse, streamed
 
 if TYPE_CHECKING:
     from ..protocol.results import ApiKey, Embedding, Generation, Result, Samples
@@ -57,7 +57,7 @@ def completion(url: str, model: str, prompt: str, key: ApiKey | None, timeout: f
                 for piece, reason in _choices(event):
                     text, finish = text + piece, reason or finish
     except HostError as failure:
-        return judging.stream_outcome(text, finish, failure)
+        return {**judging.stream_outcome(text, finish, failure), "rejected": isinstance(failure, Rejected)}
     return judging.stream_outcome(text, finish, HostError("the stream ended with no [DONE]"))
 
 
@@ -88,8 +88,8 @@ def embed(
     answers(url + page, CALL_SECONDS, statuses)
     try:
         return embeddings(url, model, texts, key, timeout)
-    except Silent as silent:
-        return {"error": silent.message, "silent": True, "busy": None}
+    except HostError as failure:
+        return {"error": failure.message, "rejected": isinstance(failure, Rejected), "busy": None}
 
 
 def ready(
@@ -112,7 +112,7 @@ def ready(
         if result["text"] or not result["error"]:
             fault = judging.text_fault(result, samples[GENERATE])
             return judging.wrong_answer(f"{model} {fault}", check) if fault else {}
-        if EMBED not in samples or result["silent"]:
+        if EMBED not in samples or not result.get("rejected"):
             return {"error": result["error"]}
     fault = judging.vector_fault(embeddings(url, model, samples[EMBED]["texts"], key, timeout))
     return judging.wrong_answer(f"{model} {fault}", judging.EMBED_CHECK) if fault else {}

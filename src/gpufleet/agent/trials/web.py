@@ -30,6 +30,10 @@ class Silent(HostError):
     """It took the call, and did not answer in time."""
 
 
+class Rejected(HostError):
+    """It does not take such a request: HTTP 400 or 501."""
+
+
 @contextmanager
 def opened(
     url: str, timeout: float, method: str = "GET", body: Any = None, token: str | None = None
@@ -66,7 +70,8 @@ def fetch(url: str, timeout: float, method: str = "GET", body: Any = None, token
 
 
 def refusal(url: str, status: int, text: str) -> HostError:
-    return HostError(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
+    kind = Rejected if status in (400, 501) else HostError
+    return kind(f"{url} gave HTTP {status}: {' '.join(text.split())[:300]}")
 
 
 @contextmanager
