@@ -111,8 +111,10 @@ def seen_stack(stack):
 def after_deploy(plan):
     """The snapshot of a host that has taken that plan."""
     running = {"state": "running", "pid": 7, "uptime": 1000, "exits": [], "enabled": True}
+    running |= {"overrides": [], "stale_secrets": []}
     services = {
-        entry["name"]: entry | running | {"overrides": [], "stale_secrets": []} for entry in plan.release["services"]
+        entry["name"]: {key: entry[key] for key in ("manager", "env", "definition", "digest", "files")} | running
+        for entry in plan.release["services"]
     }
     listeners = [
         {
