@@ -174,3 +174,24 @@ def test_a_workers_settings_do_not_change_when_its_model_arrives():
 def test_mii_refuses_an_embedding_model():
     (problem,) = plan_of({"mii": [WORKER]}, driver=driver(), models=sized(task="embed")).problems
     assert "MII only generates" in problem.message
+
+
+def test_new_releases_store_the_names_and_arguments_that_earlier_ones_do(fleet):
+    fleet.hosts["ctl"]["fastchat_web"] = {}
+    services = [service for plan in fleet.plan().values() for service in plan.services]
+    calls = [
+        call.to_json()
+        for one in services
+        for call in [*one.spec.readiness_probes(one), one.spec.drain_action(one)]
+        if call
+    ]
+    assert {(call["action"], " ".join(sorted(call["arguments"]))) for call in calls} == {
+        ("fastchat.controller", "url"),
+        ("fastchat.reaches_controller", "url"),
+        ("fastchat_gates.worker", "controller_url flag samples url"),
+        ("fastchat_gates.api", "controller_url key models url"),
+        ("draining.worker", "controller_url flag url"),
+        ("web.answers", "statuses url"),
+        ("torchserve.ready", "key_file management samples url"),
+        ("mii.ready", "expect prompt url"),
+    }

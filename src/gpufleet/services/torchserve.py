@@ -185,9 +185,10 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
         samples = self._samples(planned, predict="torchserve.predict" not in planned.ignored)
-        try_keys = "torchserve.token" not in planned.ignored
+        arguments = planned.url, *self._access(planned), samples, _seconds_for(samples)
         ready = trial(torchserve.ready, planned.host)
-        return [ready(planned.url, *self._access(planned), samples, _seconds_for(samples), try_keys)]
+        # The release stores this call, and an earlier gpufleet does not know try_keys.
+        return [ready(*arguments, try_keys=False) if "torchserve.token" in planned.ignored else ready(*arguments)]
 
     def unjudged(self, planned: PlannedService) -> Iterator[PlanProblem]:
         if "torchserve.predict" in planned.ignored:

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, TypeVar
 
-from gpufleet.agent import trials as agent_trials
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.protocol.releases import TrialCall
 from gpufleet.agent.protocol.results import Result
-from gpufleet.agent.trials import GRACE_SECONDS
+from gpufleet.agent.trials import GRACE_SECONDS, run
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.commits import CHECK as COMMITS
@@ -31,15 +30,15 @@ CHECKSUMMED = {"stack.packages", "extensions.abi", "model.files"}
 def run_trials(
     remotes: Mapping[str, Remote], trials: Mapping[Key, Trial[R]], timeout: float
 ) -> tuple[dict[Key, R], dict[str, HostError]]:
-    """One command on each host that has something to try."""
+    """Make the trials, with one command on each host that has any. Return the results, and the hosts that failed."""
     keys = list(trials)
     by_host: dict[str, dict[str, TrialCall]] = defaultdict(dict)
     for index, trial in enumerate(trials.values()):
         by_host[trial.on][str(index)] = trial.to_json()
 
-    def attempt(name: str) -> Any:
+    def attempt(name: str) -> dict[str, Any]:
         longest = max(trial["timeout"] for trial in by_host[name].values())
-        return remotes[name].call(agent_trials.run, longest + GRACE_SECONDS + timeout)(trials=by_host[name])
+        return remotes[name].call(run, longest + GRACE_SECONDS + timeout)(trials=by_host[name])
 
     replies, failures = on_each(by_host, attempt)
     return {keys[int(index)]: result for reply in replies.values() for index, result in reply.items()}, failures

@@ -5,14 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
 from gpufleet.agent.core.layout import SERVICE_VARIABLE
 from gpufleet.errors import PlanProblem
-from gpufleet.services.archives import Archive
 from gpufleet.services.base.instances import DeclaredService, Peer, PlannedService, ServicesByKind
 from gpufleet.services.base.process import Process
 from gpufleet.services.base.trials import Trial
@@ -50,15 +48,11 @@ class Service(Settings):
     default_port: ClassVar[int]
     reserved_flags: ClassVar[dict[str, str]] = {}
     """Flags that `args` may not set, each with the key to use."""
-    retry_line: ClassVar[str | None] = None
-    """What it logs each time that a worker of its own dies, while it stays up itself."""
     start_needs: ClassVar[tuple[str, ...]] = ()
     """Checks whose failure keeps it from opening its port."""
     other_ports_bind: ClassVar[str] = LOOPBACK
     extra: ClassVar[str | None] = None
     """The optional part of a stack's lock that it needs."""
-    ops: ClassVar[tuple[str, ...]] = ()
-    """The ops of DeepSpeed that it loads on a GPU."""
 
     name: Name
     stack: Text | None = None
@@ -139,9 +133,6 @@ class Service(Settings):
     # Its models and its GPUs
 
     def model_refs(self) -> list[ModelRef]:
-        return []
-
-    def archives(self, workspace: Path) -> list[Archive]:
         return []
 
     def gpu_request(self) -> GpuRequest:
