@@ -117,6 +117,14 @@ def test_a_lock_of_format_2(tmp_path):
     assert lock.with_extras(["mii"]).digest != lock.digest
 
 
+def test_a_lock_of_format_3(tmp_path):
+    keys = ("python", "least_glibc", "installer", "conda", "pypi")
+    light = {key: LOCK[key] for key in keys} | {"format": 3, "kinds": ["gateway"], "programs": ["haproxy"]}
+    lock = read_lock(write(tmp_path / "site.lock.json", light))
+    assert (lock.digest, lock.runnable_kinds, lock.cuda) == ("af1ec24c24d2", ("gateway",), None)
+    assert len(read_lock(write(tmp_path / "site.lock.json", LOCK)).runnable_kinds) == 6
+
+
 def test_a_catalogue_serves_a_lock_from_before_there_were_any(tmp_path):
     catalogue = {
         "version": "4.50.0",

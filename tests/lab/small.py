@@ -15,7 +15,7 @@ DEPLOY = ("pyinfra", "-y", "inventory/gpu.py", "deploys/serve.py")
 
 def write_small_stack(workspace, name="small", more=""):
     lock = json.loads((ROOT / "stacks/cu130.lock.json").read_text())
-    lock["conda"] = [package for package in lock["conda"] if package["name"] in CONDA.split()]
+    lock["conda"] = [package for package in lock["conda"] if package["name"] in f"{CONDA} {more}".split()]
     lock["pypi"] = [package for package in lock["pypi"] if package["name"] in f"{PYPI} {more}".split()]
     lock |= {"automatic": False, "extras": {}, "imports": ["fastchat.serve.openai_api_server"]}
     (workspace / "stacks").mkdir(exist_ok=True)

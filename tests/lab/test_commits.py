@@ -24,7 +24,8 @@ operations.install_models()
 
 def test_replicas_get_one_commit_and_one_that_differs_is_named(tmp_path, bundle):
     site, hub = Operator(tmp_path), Hub(moving=True)
-    write_small_stack(tmp_path, more="huggingface-hub filelock fsspec packaging pyyaml tqdm")
+    # The hosts have no route out, so this brings the files of the tools stack into their caches.
+    write_small_stack(tmp_path, more="ld_impl_linux-64 tk huggingface-hub hf-xet filelock fsspec packaging pyyaml tqdm")
     (tmp_path / "deploys/models.py").write_text(DEPLOY)
 
     def commit_on(host):

@@ -138,7 +138,7 @@ def test_a_package_changed_by_hand_is_named_and_repaired(fleet):
     message = fleet.the_failure("ctl", "stack.packages")["message"]
     assert "shortuuid/main.py" in message
     assert "leftpad 1.0 is installed, but not in the lock" in message
-    assert "would restore the stack: leftpad" in fleet.invoke("repair", "--limit", "ctl", status=1).stdout
+    assert "would restore the stack cu130: leftpad" in fleet.invoke("repair", "--limit", "ctl", status=1).stdout
     assert not fleet.restarted_since(before)
     assert "restoring leftpad, shortuuid" in fleet.invoke("repair", "--yes", "--limit", "ctl").text
     assert fleet.restarted_since(before) == {"fastchat-controller", "fastchat-api", "fastchat-web"}

@@ -35,6 +35,36 @@ def test_a_built_in_lock_is_what_its_recipe_and_writer_give(tmp_path, name):
     assert written.read_text() == (ROOT / f"stacks/transformers-{lock.version_of('transformers')}.json").read_text()
 
 
+@pytest.mark.parametrize("name", ["fastchat-light", "tools"])
+def test_a_light_lock_is_what_its_recipe_gives_and_runs_wherever_the_oldest_stack_does(tmp_path, name):
+    lock, recipe = LOCKS[name], parsed((ROOT / f"stacks/{name}.toml").read_text(), name)
+    assert write_lock(lock, tmp_path).read_text() == (ROOT / f"stacks/{name}.lock.json").read_text()
+    facts = set(StackSpec.model_fields)
+    assert lock.model_dump(include=facts) == recipe.model_dump(include=facts)
+    assert (lock.format, lock.least_glibc, list(disagreements(lock))) == (3, LOCKS["cu117"].least_glibc, [])
+    assert all(package in LOCKS["cu117"].packages for package in lock.packages)
+
+
+@pytest.mark.parametrize("name", ["cu117", "cu128", "cu130"])
+def test_a_bundle_of_a_torch_stack_has_the_tools_already(name):
+    assert all(package in LOCKS[name].packages for package in LOCKS["tools"].packages)
+
+
+def test_a_recipe_needs_only_python_and_a_glibc():
+    recipe = parsed('python = "3.11"\nleast_glibc = "2.17"\nkinds = ["gateway"]\nconda = ["haproxy"]')
+    assert (recipe.runnable_kinds, recipe.cuda, recipe.pypi, recipe.oldest_format) == (("gateway",), None, [], 3)
+    derived = parsed('base = "fastchat-light"\npypi = ["einops"]')
+    assert (derived.kinds, derived.pins_from) == (LOCKS["fastchat-light"].kinds, None)
+    assert parsed('base = "cu130"').oldest_format == 2
+
+
+def test_torch_needs_neither_deepspeed_nor_a_compiler():
+    lock = LOCKS["cu130"].model_copy(update={"deepspeed_ops": {}, "toolkit": None, "conda": []})
+    lock.pypi = [package for package in lock.pypi if package.name not in ("deepspeed", "nvidia-cuda-nvcc")]
+    assert list(disagreements(lock)) == []
+    assert "is built for CUDA 13.0" in next(disagreements(lock.model_copy(update={"cuda": "12.8"}))).message
+
+
 def repinned(stack, facts=(), **versions):
     lock = LOCKS[stack].model_copy(update=dict(facts), deep=True)
     for package in [*lock.pypi, *lock.conda]:
@@ -84,6 +114,9 @@ def test_a_derived_recipe_adds_packages_and_replaces_pins(tmp_path):
         ('base = "cu128"\npipy = []', "pipy"),
         ('base = "loop"', "derives from itself"),
         ("base =", "is not TOML"),
+        ('base = "tools"\ncuda = "12.8"', "give both cuda and least_driver"),
+        ('base = "tools"\ntoolkit = "conda"', "need cuda"),
+        ('base = "cu128"\n[deepspeed_ops]\ncpu = []', "a list for cuda"),
     ],
 )
 def test_a_bad_recipe_is_a_clear_error(tmp_path, text, words):

@@ -124,9 +124,10 @@ class HostPlan:
 
     @property
     def torch_stack(self) -> StackPlan | None:
-        """The stack whose torch tries the GPUs: one that uses them if there is any, and the host's before others."""
+        """The stack whose torch tries the GPUs: the host's before others. On a host that uses GPUs, it must too."""
         having = [stack for stack in self.stacks.values() if stack.lock.has_torch or stack is self.stack]
-        return min(having, key=lambda stack: (not stack.on_gpus, not stack.lock.has_torch), default=None)
+        able = [stack for stack in having if stack.on_gpus == self.must_have_gpus]
+        return min(able, key=lambda stack: not stack.lock.has_torch, default=None)
 
     @property
     def installed_torch(self) -> InstalledStack | None:
