@@ -32,7 +32,6 @@ STORED = {
     *("Acceptance", "Build", "DriverRecord", "Firewall", "History", "HostToolkit", "Owner"),
     *("Release", "ReleasedService", "MemoryLimit"),
 }
-NOT_YET_STRICT = ("SeenService",)
 
 
 def keys_of(reading):
@@ -87,7 +86,7 @@ def model_differences(reading, model):
 
 @pytest.mark.parametrize(("reading", "model"), [(readings.Snapshot, Snapshot), (driver.System, System)])
 def test_both_sides_have_the_same_keys_and_types(reading, model):
-    assert sorted({one for one in model_differences(reading, model) if not one.startswith(NOT_YET_STRICT)}) == []
+    assert sorted(set(model_differences(reading, model))) == []
 
 
 def test_a_drift_is_seen():

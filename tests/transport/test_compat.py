@@ -38,7 +38,9 @@ def internals_in(source):
             yield from (f"{node.module}.{name}" for name in names)
         elif isinstance(node, ast.Attribute):
             owner = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
-            if node.attr in ATTRIBUTES | {"state": OF_STATE, "pyinfra": MODULES}.get(owner, set()):
+            if owner != "compat" and node.attr in ATTRIBUTES | {"state": OF_STATE, "pyinfra": MODULES}.get(
+                owner, set()
+            ):
                 yield node.attr
         elif isinstance(node, ast.Constant) and node.value == "pyinfra_cli":
             yield node.value

@@ -55,7 +55,7 @@ class Onboarding:
 
     def _note(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
-        layout, record = self.snapshot.layout, self.record.model_dump()
+        layout, record = self.snapshot.layout, self.record.to_json()
         self.remote.call(claim.record_acceptance, PATIENT_SECONDS)(layout=layout, record=record)
 
     @property

@@ -142,10 +142,6 @@ class FleetHost:
         """It has services, and none of them takes a GPU."""
         return bool(self.services) and not any(spec.gpu_request().count for spec in self.services.values())
 
-    @property
-    def extras(self) -> set[str]:
-        return {spec.extra for spec in self.services.values() if spec.extra}
-
 
 def _mistakes(host: str, place: str, error: ValidationError) -> Iterator[InventoryIssue]:
     for detail in error.errors():

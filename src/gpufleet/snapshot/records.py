@@ -1,8 +1,8 @@
 """What gpufleet has noted on a host, beside its releases."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from gpufleet.agent.protocol.readings import FirewallRules
+from gpufleet.agent.protocol import readings
 from gpufleet.snapshot.reading import Reading, Stored
 
 
@@ -29,6 +29,9 @@ class Owner(Stored):
     """Its ids."""
     origins: list[str]
     inventories: list[str]
+
+    def to_json(self) -> readings.Owner:
+        return cast(readings.Owner, self.model_dump())
 
 
 class RecordFault(Reading):
@@ -64,6 +67,9 @@ class Acceptance(Stored):
     was_serving: bool = False
     """Its services ran before this onboarding, and so stay if it is refused."""
 
+    def to_json(self) -> readings.Acceptance:
+        return cast(readings.Acceptance, self.model_dump())
+
 
 class Firewall(Stored):
     ports: list[int]
@@ -71,7 +77,7 @@ class Firewall(Stored):
     further: list[str]
     intact: bool = True
 
-    def to_json(self) -> FirewallRules:
+    def to_json(self) -> readings.FirewallRules:
         return {"ports": self.ports, "peers": self.peers, "further": self.further}
 
     def joined_with(self, older: "Firewall") -> "Firewall":

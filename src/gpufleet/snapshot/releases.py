@@ -2,12 +2,13 @@
 
 from typing import Literal, cast
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, Field
 
 from gpufleet.agent.protocol import releases
+from gpufleet.snapshot.reading import Reading, Stored
 
 
-class SeenService(BaseModel):
+class SeenService(Reading):
     manager: str
     state: Literal["running", "restarting", "stopped"]
     pid: int | None
@@ -30,13 +31,13 @@ class SeenService(BaseModel):
         return cast(releases.SeenService, self.model_dump())
 
 
-class MemoryLimit(BaseModel):
+class MemoryLimit(Stored):
     basis: str
     """A digest of the model, the GPUs and the settings that it was worked out for."""
     mib: int | None
 
 
-class ReleasedService(BaseModel):
+class ReleasedService(Stored):
     name: str
     stack: str | None = None
     gpus: list[str]
@@ -47,7 +48,7 @@ class ReleasedService(BaseModel):
     """For each port that gpufleet chose, the one that was wanted and the one that was given."""
 
 
-class Release(BaseModel):
+class Release(Stored):
     id: str
     stack: str | None
     stacks: list[str] = []

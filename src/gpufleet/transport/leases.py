@@ -36,9 +36,7 @@ def hold(remote: Remote, snapshot: Snapshot, again: bool = False) -> None:
     if state.refusal or "state" in snapshot.errors:
         raise HostError(*state.refusal or (f"its records could not be read: {snapshot.errors['state']}",))
     if again or key not in _held:
-        remote.run(claim.reserve, RESERVE_SECONDS)(
-            layout=layout, claim=state.claim.model_dump() if state.claim else None
-        )
+        remote.run(claim.reserve, RESERVE_SECONDS)(layout=layout, claim=state.claim.to_json() if state.claim else None)
     if key not in _held:
         _held[key] = (remote, layout, gevent.spawn(_renew, remote, layout))
 

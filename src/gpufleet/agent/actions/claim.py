@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import contextmanager
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from ..core import records
-from ..core.common import HostError, Json, say, wait_until
+from ..core.common import HostError, say, wait_until
 from ..core.disk import delete, write_text
 from ..core.drafts import FULL
 from ..core.layout import Layout
@@ -16,6 +16,9 @@ from ..core.lease import flocked, grant
 from ..core.prefix import distrust, is_installed, read_marker, unreadable
 from ..core.processes import kill_marked
 from . import service_user
+
+if TYPE_CHECKING:
+    from ..protocol.readings import Acceptance, Owner
 
 
 def _claim(layout: Layout) -> None:
@@ -33,7 +36,7 @@ def _claim(layout: Layout) -> None:
     write_text(layout.marker, records.MARKER.text({"created_users": []}))
 
 
-def reserve(layout: Layout, claim: Json | None = None) -> None:
+def reserve(layout: Layout, claim: Owner | None = None) -> None:
     """Keep other commands out until the caller gives the lease up, or dies. `claim` says whose prefix it is now."""
     _claim(layout)
     with flocked(layout):
@@ -47,7 +50,7 @@ def reserve(layout: Layout, claim: Json | None = None) -> None:
             say("the disk is full, so other commands are kept out only while each step runs")
 
 
-def record_acceptance(layout: Layout, record: Json) -> None:
+def record_acceptance(layout: Layout, record: Acceptance) -> None:
     with flocked(layout):
         write_text(layout.acceptance, records.ACCEPTANCE.text(record))
 

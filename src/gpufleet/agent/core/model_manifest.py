@@ -31,7 +31,7 @@ def _is_whole(manifest: Any) -> bool:
     )
 
 
-def read(home: Path) -> Any:
+def read(home: Path) -> Manifest | None:
     """Read a model's manifest. `home` is the folder above the model's. Others may be able to write there."""
     path = home / MANIFEST
     try:

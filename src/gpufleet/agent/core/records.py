@@ -13,7 +13,7 @@ from .common import Json
 from .disk import Damaged, read_record
 
 if TYPE_CHECKING:
-    from ..protocol.readings import FirewallRecord, LeaseRecord
+    from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner
     from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
     from ..protocol.stacks import StackRecord
 
@@ -43,7 +43,7 @@ _SERVICE = {
     "allotted_ports": {"*": [int]},
 }
 MARKER: Kind[Json] = Kind(1, {"created_users": [str]})
-OWNER: Kind[Json] = Kind(1, {"entry": str, "workspace": [str], "origins": [str], "inventories": [str]})
+OWNER: Kind[Owner] = Kind(1, {"entry": str, "workspace": [str], "origins": [str], "inventories": [str]})
 HISTORY: Kind[History] = Kind(1, {"good": _NAME, "previous": _NAME, "deploy": _NAME})
 RELEASE: Kind[Release] = Kind(2, {"id": str, "stack": _NAME, "addresses": {"*": str}, "services": [_SERVICE]})
 HEALTH: Kind[HealthRecord] = Kind(
@@ -63,7 +63,7 @@ STACK: Kind[StackRecord] = Kind(
 )
 STARTED: Kind[Started] = Kind(1, {"digest": str, "time": _NUMBER})
 FIREWALL: Kind[FirewallRecord] = Kind(1, {"ports": [int], "peers": {"*": str}, "further": [str], "loaded": _NAME})
-ACCEPTANCE: Kind[Json] = Kind(1, {"state": str})
+ACCEPTANCE: Kind[Acceptance] = Kind(1, {"state": str})
 FAILURE: Kind[FailureRecord] = Kind(1, {"logs": {"*": str}})
 LEASE: Kind[LeaseRecord] = Kind(
     1, {**dict.fromkeys(("token", "who", "since", "boot"), str), "session": object, "renewed": _NUMBER}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..core import fingerprint, users
 from ..core.common import run_script, which
@@ -11,6 +11,7 @@ from . import runtime
 
 if TYPE_CHECKING:
     from ..protocol import readings
+    from ..protocol.results import Interpreter
 
 
 def examine(python: str, cuda_home: str | None, user: str, deep: bool) -> readings.Environment:
@@ -19,7 +20,7 @@ def examine(python: str, cuda_home: str | None, user: str, deep: bool) -> readin
     env = runtime.activated(python, cuda_home)
     said = run_script(python, "metadata", {}, 60, env=env, found=True)
     folders = [Path(entry) for entry in said["path"]]
-    extensions: Any = fingerprint.extensions(folders)
+    extensions = fingerprint.extensions(folders)
     tooling = runtime.examine(folders, env, Path(said["include"]), Path(said["lib"]))
     found: readings.Environment = {
         "python": said["python"],
@@ -34,6 +35,7 @@ def examine(python: str, cuda_home: str | None, user: str, deep: bool) -> readin
     if deep:
         names = {package["name"].lower() for package in found["packages"]}
         imports = sorted(names & {"torch", "transformers", "deepspeed"})
-        where = {"python": python, "stack": None, "cuda_home": cuda_home, "user": users.named(user) and user}
+        known = user if users.named(user) else None
+        where: Interpreter = {"python": python, "stack": None, "cuda_home": cuda_home, "user": known}
         found["proof"] = runtime.prove_as_service(where, imports, extensions["ops"] if extensions else [])
     return found

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core import model_manifest, trust
-from ..core.common import HostError, Json
+from ..core.common import HostError
 from ..core.disk import Damaged
 from ..core.layout import Layout
 from ..core.model_manifest import MANIFEST as MANIFEST
@@ -19,6 +19,7 @@ from . import model_size
 
 if TYPE_CHECKING:
     from ..protocol import readings
+    from ..protocol.stacks import Manifest
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -32,7 +33,7 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _damage(folder: Path, manifest: Json, deep: bool) -> str | None:
+def _damage(folder: Path, manifest: Manifest, deep: bool) -> str | None:
     """How a downloaded model differs from its manifest."""
     for name, entry in manifest["files"].items():
         path = folder / name

@@ -7,7 +7,7 @@ import re
 import resource
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import TYPE_CHECKING, Iterator, Mapping
 
 from ..core import systemd, trust, users
 from ..core.common import HostError, Json, run_script, which
@@ -19,7 +19,8 @@ from ..core.users import User
 from . import gpu_code, toolkits
 
 if TYPE_CHECKING:
-    from ..protocol.stacks import Proof
+    from ..protocol.results import Interpreter
+    from ..protocol.stacks import Build, Proof
     from ..protocol.tooling import DeepSpeed, Tooling, Torch
 
 PROVE_SECONDS = 300
@@ -89,7 +90,7 @@ def _take_unit_limits() -> None:
             resource.setrlimit(kind, (resource.getrlimit(kind)[1],) * 2)
 
 
-def prove(folder: Path, build: Mapping[str, Any], imports: list[str], home: Path, doing: str = "") -> Any:
+def prove(folder: Path, build: Build, imports: list[str], home: Path, doing: str = "") -> Proof:
     """Import a new stack's packages and load its ops. The result has the error of each that failed."""
     env = {**stack_environment(folder, build["accelerator"], home), **_QUIET_IMPORTS, "TMPDIR": str(home)}
     env.update(_inherited(None))
@@ -98,7 +99,7 @@ def prove(folder: Path, build: Mapping[str, Any], imports: list[str], home: Path
     return {"imports": result["imports"], "ops": result["ops"]}
 
 
-def prove_as_service(runtime: Json, imports: list[str], ops: list[str]) -> Proof:
+def prove_as_service(runtime: Interpreter, imports: list[str], ops: list[str]) -> Proof:
     """The same, for an environment that is there already."""
     result = run_as_service(runtime, "prove", {"imports": imports, "ops": ops}, PROVE_SECONDS, _QUIET_IMPORTS)
     return {"imports": result["imports"], "ops": result["ops"]}
@@ -120,7 +121,7 @@ def _scratch(user: User | None, fallback: str) -> Iterator[Path]:
         delete(folder)
 
 
-def run_as_service(runtime: Json, script: str, arguments: Json, timeout: float, env: Mapping[str, str]) -> Json:
+def run_as_service(runtime: Interpreter, script: str, arguments: Json, timeout: float, env: Mapping[str, str]) -> Json:
     """Run a script as the services' user, in a folder and with an extension cache that are deleted afterwards.
 
     It has their limits and their library path. Where that user is root, `trust.runner` chooses another. The result's

@@ -81,7 +81,7 @@ def _cached(store: Path) -> list[str]:
 
 def _acceptance(layout: Layout) -> readings.Acceptance | None:
     try:
-        return cast("readings.Acceptance | None", records.read_strictly(layout.acceptance, records.ACCEPTANCE))
+        return records.read_strictly(layout.acceptance, records.ACCEPTANCE)
     except Damaged:  # it may have been a refusal
         return {"state": "pending"}
 

@@ -10,6 +10,7 @@ from ..core.layout import RELEASE, Layout, site_packages, stack_environment
 from . import runtime
 
 if TYPE_CHECKING:
+    from ..protocol.results import Interpreter
     from ..protocol.stacks import SeenStack
 
 
@@ -32,8 +33,9 @@ def _examine(layout: Layout, folder: Path, deep: bool, validating: bool) -> Seen
         tools = runtime.examine(site, env, folder / f"include/python{record['python']}", folder / "lib")
         found["torch"], found["deepspeed"], found["toolkit"] = tools["torch"], tools["deepspeed"], tools["toolkit"]
     if deep:
-        where = {"python": f"{folder}/bin/python", "stack": str(folder), "accelerator": build["accelerator"]}
-        found["proof"] = runtime.prove_as_service({**where, "user": layout.user}, record["imports"], build["ops"])
+        where: Interpreter = {"python": f"{folder}/bin/python", "stack": str(folder), "user": layout.user}
+        where["accelerator"] = build["accelerator"]
+        found["proof"] = runtime.prove_as_service(where, record["imports"], build["ops"])
     return found
 
 

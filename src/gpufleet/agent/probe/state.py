@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, cast
+from typing import TYPE_CHECKING, Any, Iterator
 
 from ..core import history, processes, records, systemd
 from ..core.common import HostError
@@ -63,7 +63,7 @@ def examine(layout: Layout) -> readings.HostState:
     try:
         if not refusal and is_installed(layout):
             found["faults"] = list(faults(layout))
-            found["owner"] = cast("readings.Owner | None", records.read(layout.owner, records.OWNER))
+            found["owner"] = records.read(layout.owner, records.OWNER)
     except HostError as newer:
         refusal = newer
     return {**found, "refusal": (refusal.message, refusal.fix)} if refusal else found

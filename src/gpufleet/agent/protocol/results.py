@@ -139,10 +139,10 @@ class Interpreter(TypedDict):
 
     python: str
     stack: str | None
-    accelerator: Literal["cpu", "cuda"]
-    cuda_home: str | None
-    user: str
-    manager: str
+    accelerator: NotRequired[Literal["cpu", "cuda"]]
+    cuda_home: NotRequired[str | None]
+    user: str | None
+    manager: NotRequired[str]
 
 
 class ScriptResult(Result, total=False):

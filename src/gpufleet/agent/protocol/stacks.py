@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+from .tooling import DeepSpeed, Toolkit, Torch
+
 Accelerator = Literal["cpu", "cuda"]
 
 
@@ -131,9 +133,9 @@ class SeenStack(TypedDict):
     count: int
     changes: list[Change]
     extensions: Extensions | None
-    torch: NotRequired[Any]
-    deepspeed: NotRequired[Any]
-    toolkit: NotRequired[Any]
+    torch: NotRequired[Torch | None]
+    deepspeed: NotRequired[DeepSpeed | None]
+    toolkit: NotRequired[Toolkit | None]
     proof: NotRequired[Proof]
 
 

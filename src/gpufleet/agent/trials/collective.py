@@ -38,7 +38,7 @@ def _dial(address: str, port: int, reached: set[str]) -> None:
 def within_host(runtime: Interpreter, uuids: list[str], timeout: float) -> Ranks:
     """One rank a GPU, each of which sees them all, as a service's do. `ranks` says how far each got."""
     arguments = {"devices": devices(uuids), "seconds": timeout - EXIT_SECONDS}
-    return cast("Ranks", run_as_service({**runtime}, "all_reduce", arguments, timeout, only(uuids)))
+    return cast("Ranks", run_as_service(runtime, "all_reduce", arguments, timeout, only(uuids)))
 
 
 def all_reduce(
@@ -67,7 +67,7 @@ def all_reduce(
         others_are_done = time.monotonic() + timeout
         seconds, env = timeout - 2 * LINK_SECONDS, {**env, **only([uuid] if uuid else [])}
         try:
-            own_rank = run_as_service({**runtime}, "all_reduce", arguments, seconds, env)["ranks"][0]
+            own_rank = run_as_service(runtime, "all_reduce", arguments, seconds, env)["ranks"][0]
         except HostError as failure:
             own_rank = {"stage": "start", "fault": failure.message, "stuck": False}
         result = cast("HostRank", own_rank)

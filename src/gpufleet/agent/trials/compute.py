@@ -21,7 +21,7 @@ def devices(uuids: list[str]) -> list[str]:
 
 def gpus(runtime: Interpreter, test: Literal["product", "copy"], uuids: list[str], timeout: float) -> GpuFaults:
     arguments = {"test": test, "devices": devices(uuids)}
-    return cast("GpuFaults", run_as_service({**runtime}, "gpus", arguments, timeout, only(uuids)))
+    return cast("GpuFaults", run_as_service(runtime, "gpus", arguments, timeout, only(uuids)))
 
 
 def extension(
@@ -34,5 +34,5 @@ def extension(
         "op": op,
     }
     env = {"TORCH_CUDA_ARCH_LIST": ";".join(architectures)} if architectures else {}
-    found = run_as_service({**runtime}, "extension", arguments, timeout, {**env, **only([uuid] if uuid else [])})
+    found = run_as_service(runtime, "extension", arguments, timeout, {**env, **only([uuid] if uuid else [])})
     return cast("ExtensionBuild", {**found, "op": op})
