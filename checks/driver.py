@@ -43,7 +43,7 @@ def module_is_loaded(host: Host) -> Iterator[Finding]:
             f"module {host.snapshot.nvidia.module_version or (driver.version if not problem else 'nvidia')} is loaded"
         )
     else:
-        yield skip("it uses no GPU")
+        yield skip("the host uses no GPU")
 
 
 @check("driver.libraries", needs=["driver.module"])
@@ -55,7 +55,7 @@ def libraries_match(host: Host) -> Iterator[Finding]:
     elif problem:
         yield unknown("NVML did not start") if problem.unmeasured else skip("NVML did not start")
     elif driver.error or host.settings.device == "cpu":
-        yield skip("it uses no GPU")
+        yield skip("the host uses no GPU")
     else:
         yield ok(f"the libraries of {driver.version} match the module")
 
@@ -66,7 +66,7 @@ def driver_suits_torch(host: Host) -> Iterator[Finding]:
     driver, torch, stack = host.snapshot.driver, host.plan.runtime.torch, host.plan.cuda_stack
     needed = stack.lock.cuda if stack else torch.cuda if torch else None
     if not host.plan.on_gpus:
-        yield skip("it uses no GPU")
+        yield skip("the host uses no GPU")
     elif needed is None:
         yield skip("no CUDA build of torch is known on this host")
     elif Version(driver.version) < Version(least := cuda.least_driver(needed)):
@@ -117,7 +117,7 @@ def fabric_manager_runs(host: Host) -> Iterator[Finding]:
     manager, members = snapshot.nvidia.fabric_manager, [gpu for gpu in gpus if gpu.fabric]
     bars = [(gpu, bar) for gpu in members if (bar := bar_to_cuda(gpu, snapshot)) and bar.check != "gpu.health"]
     if not host.plan.on_gpus:
-        yield skip("it uses no GPU")
+        yield skip("the host uses no GPU")
     elif fault := _manager_fault(host):
         yield fault
     elif bars:
@@ -129,7 +129,7 @@ def fabric_manager_runs(host: Host) -> Iterator[Finding]:
     elif members:
         yield ok(f"{numbered(members)}: registered with the NVLink fabric")
     elif manager is None:
-        yield skip("it has no NVSwitch of its own, and no GPU needs a fabric")
+        yield skip("the host has no NVSwitch of its own, and no GPU needs a fabric")
     else:
         yield (
             unknown("Fabric Manager runs, but does not tell its version")

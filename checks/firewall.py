@@ -32,7 +32,7 @@ def only_peers_get_in(host: Host) -> Iterator[Finding]:
         yield ok(f"{_listed(wanted.ports)}: open only to {', '.join([*wanted.peers, *wanted.further]) or 'the host'}")
     elif wanted and found:
         if found.intact:
-            yield fail("its firewall has other ports or peers than the inventory", host.deploy_again())
+            yield fail("the host's firewall has other ports or peers than the inventory", host.deploy_again())
         else:
             message = f"its firewall was changed or removed, so {_listed(wanted.ports)} may be open to anyone"
             yield fail(message, host.deploy_again()).with_repair(Repair("restore"))

@@ -16,7 +16,7 @@ from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, u
 from gpufleet.validation.deep import GPU_SECONDS, has_room, torch_interpreter
 from gpufleet.validation.registry import PLAN
 
-NO_GPU = "it uses no GPU"
+NO_GPU = "the host uses no GPU"
 # Less than any CUDA context takes.
 CONTEXT_MIB = 64
 PRODUCT = Label[GpuFaults]("product")

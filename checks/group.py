@@ -44,7 +44,7 @@ def hosts_are_alike(group: Group) -> Iterator[Finding]:
         for name, value in values.items():
             alone.pop(name, None)
             if value != usual:
-                differences[name][trait] = f"it has {trait} {value}, but {others} {usual}"
+                differences[name][trait] = f"the host has {trait} {value}, but {others} {usual}"
     for name, found in differences.items():
         fix = f"Bring its {' and '.join(found)} in line, or give it a group of its own."
         yield warn("; ".join(found.values()), fix).about(name)

@@ -53,7 +53,7 @@ def all_gpus_are_there(host: Host) -> Iterator[Finding]:
     """
     snapshot = host.snapshot
     if snapshot.driver.error or host.settings.device == "cpu":
-        yield skip("it uses no GPU")
+        yield skip("the host uses no GPU")
         return
     total, own = len(snapshot.driver.gpus), {gpu.index for gpu in examined_gpus(host)}
     found = [Measurement("gpus", total)]
@@ -74,7 +74,7 @@ def _why_no_gpus(host: Host) -> Finding:
     if cause := host.fault(host.name, "driver.libraries"):
         return blocked(cause)
     unread = host.snapshot.driver.fault in ("silent", "denied") and host.settings.device != "cpu"
-    return unknown("the GPUs could not be read") if unread else skip("it uses no GPU")
+    return unknown("the GPUs could not be read") if unread else skip("the host uses no GPU")
 
 
 def _own_xids(host: Host) -> Iterator[tuple[Xid, Gpu | None]]:

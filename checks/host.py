@@ -13,7 +13,7 @@ from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, w
 @check("host.reachable")
 def answers(host: Host) -> Iterator[Finding]:
     """The host answers within the deadline."""
-    yield ok(f"it answers, as {host.snapshot.login}")
+    yield ok(f"the host answers, as {host.snapshot.login}")
 
 
 @check("host.address", reads=["addresses"])

@@ -125,7 +125,7 @@ def _across_hosts(host: Host) -> Iterator[Finding]:
     if request is None and host.plan.on_gpus and not any(map(has_room, host.plan.compute_gpus)):
         yield unknown("no GPU has room for a rank", fix="Stop a service, and validate again.")
     elif request is None and host.plan.ip is None:
-        yield skip("it has no address at which other hosts could join it")
+        yield skip("the host has no address at which other hosts could join it")
     elif request is None:
         yield skip("no other host of its group can join it with the same torch and device")
     elif cause := next(

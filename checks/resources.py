@@ -109,4 +109,6 @@ def limits_suffice(host: Host, service: PlannedService) -> Iterator[Finding]:
 def login_limits_suffice(host: Host) -> Iterator[Finding]:
     limits = host.snapshot.resources.login_limits if host.snapshot.resources else None
     if not host.plan.services:
-        yield _judge_limits(host, host.snapshot.login, limits) if limits else unknown("its limits cannot be read")
+        yield (
+            _judge_limits(host, host.snapshot.login, limits) if limits else unknown("the login's limits cannot be read")
+        )

@@ -10,7 +10,9 @@ from gpufleet.agent.trials import collective, compute, fastchat, fastchat_tasks,
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
+from gpufleet.services import KINDS
 from gpufleet.services.base import archives_of
+from gpufleet.services.openai import OpenAIEngine
 from gpufleet.snapshot.hardware import Driver, Gpu, GpuProcess
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.engine import Validation
@@ -19,6 +21,8 @@ from gpufleet.validation.rounds import rounds
 from tests.support import ROOT
 
 COMMIT = "a" * 40
+# The checks that only an engine's own test file has a service for.
+ENGINE_CHECKS = {kind.generate_check for kind in KINDS if issubclass(kind, OpenAIEngine)}
 WORKER = {"name": "w", "model": "org/model"}
 TORCHSERVE = {"name": "ts", "models": {"m": {"handler": "models/text_classifier.py", "sample": "text"}}}
 EXTENSIONS = {

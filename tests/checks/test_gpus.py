@@ -19,7 +19,7 @@ def test_a_healthy_gpu_host(fleet):
     }
     assert statuses.pop("driver.fabric-manager") == "skip"
     assert (len(statuses), set(statuses.values())) == (19, {"pass"})
-    assert fleet.said("gpu.compute") == "skip: it runs only with --deep"
+    assert fleet.said("gpu.compute") == "skip: the check runs only with --deep"
 
 
 @pytest.mark.parametrize(("cuda", "version", "status"), [("12.1", "515.105.01", "fail"), ("11.8", "470.57.02", "pass")])

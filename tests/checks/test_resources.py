@@ -98,8 +98,8 @@ def test_a_hung_driver_stops_a_deploy_and_is_no_known_fault(fleet, whole_driver)
 def test_the_odd_one_out_of_a_group_is_named():
     fleet = FakeFleet({"a": {"stack": "cu128"}, "b": {}, "c": {}, "alone": {"stack": "cu128"}}, driver=driver([0, 0]))
     fleet.groups = {"nodes": ["a", "b", "c"], "other": ["alone"]}
-    assert "it has stack cu128, but 2 of nodes have cu130" in fleet.only_fault("warn", "a", "group.uniform")
+    assert "the host has stack cu128, but 2 of nodes have cu130" in fleet.only_fault("warn", "a", "group.uniform")
     fleet.snapshots["c"].driver = driver([0, 0], "580.65.06", name="A30")
     said = fleet.said("group.uniform", limit=["c"])
-    assert said.startswith("warn: it has driver 580.65.06, but 2 of nodes have 580.95.05; ")
-    assert said.endswith("it has GPUs 2 x A30, but 2 of nodes have 2 x A100")
+    assert said.startswith("warn: the host has driver 580.65.06, but 2 of nodes have 580.95.05; ")
+    assert said.endswith("the host has GPUs 2 x A30, but 2 of nodes have 2 x A100")

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from gpufleet.validation.registry import load_checks
+from tests.fakes import ENGINE_CHECKS
 from tests.lab.fleet import API_KEY, MODEL
 from tests.support import ROOT, having
 
@@ -26,7 +27,7 @@ ELSEWHERE = {
 
 def test_every_check_passes_somewhere_and_none_fails(fleet):
     findings = fleet.assert_healthy()
-    assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT)) - ELSEWHERE
+    assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT)) - ELSEWHERE - ENGINE_CHECKS
     assert {(one["host"], one["check"]) for one in findings} == set(product(fleet.hosts, load_checks(ROOT)))
 
 

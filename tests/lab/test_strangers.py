@@ -67,7 +67,9 @@ def test_fabric_manager_on_a_host_with_nvswitch(site, pair):
 
 def test_the_host_with_another_driver_is_named(site, pair):
     simulate(pair[1], EIGHT_A100S.replace("515.105.01", "535.54.03"))
-    assert site.outcomes()["b", "group.uniform"] == "warn: it has driver 535.54.03, but a of nodes has 515.105.01\n"
+    assert (
+        site.outcomes()["b", "group.uniform"] == "warn: the host has driver 535.54.03, but a of nodes has 515.105.01\n"
+    )
 
 
 def test_diagnose_reads_the_kernel_log(site, pair):

@@ -15,7 +15,7 @@ from gpufleet.validation.findings import Finding
 def write_acceptance(
     folder: Path, name: str, findings: list[Finding], reasons: list[Finding], validation: Validation
 ) -> Path:
-    """Return the page's path."""
+    """Write the report as JSON and as a page, and return the page's path."""
     plan = validation.plan[name]
     driver = plan.snapshot.driver if plan.snapshot and not plan.snapshot.driver.error else None
     document = {

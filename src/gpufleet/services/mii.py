@@ -91,7 +91,7 @@ class Mii(LanguageService, Listens, LoadsOps):
 
     @property
     def _ranks(self) -> int:
-        """Of one replica."""
+        """How many GPUs one replica spans."""
         return self.gpu_request().count // self.replicas
 
     def fixed_ports(self) -> dict[str, int]:

@@ -38,7 +38,7 @@ from gpufleet.settings import Invalid, ModelRef, Name, Port, Text, in_workspace
 from gpufleet.snapshot.hardware import Gpu
 
 LAUNCHER = "start_torchserve.py"
-SEATING_LAUNCHER = "seat_torchserve.py"
+PLACEMENT_LAUNCHER = "seat_torchserve.py"
 # Upstream's 60 minutes lock every client out an hour after the start.
 TOKEN_MINUTES = 10 * 365 * 24 * 60
 RESERVED_PROPERTIES = re.compile(
@@ -158,8 +158,8 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             LAUNCHER: launcher(LAUNCHER),
         }
         if settings := assignment.model_settings():
-            program = [f"{planned.files}/{SEATING_LAUNCHER}", str(planned.layout.archives)]
-            files[SEATING_LAUNCHER] = launcher(SEATING_LAUNCHER)
+            program = [f"{planned.files}/{PLACEMENT_LAUNCHER}", str(planned.layout.archives)]
+            files[PLACEMENT_LAUNCHER] = launcher(PLACEMENT_LAUNCHER)
             files |= {
                 f"{name}.yaml": yaml.safe_dump(one, default_flow_style=None, sort_keys=False)
                 for name, one in settings.items()

@@ -33,7 +33,7 @@ class ModelPlacement:
 
     model: Model
     own: dict[str, Any]
-    """Its own YAML."""
+    """The model's own model-config.yaml."""
     offered: list[Gpu]
 
     @classmethod
@@ -79,7 +79,7 @@ class ModelPlacement:
         return own or self.model.workers or len(self.gpus) // (self.span or 1) or 1
 
     def processes(self) -> Counter[str]:
-        """By UUID."""
+        """Count its processes on each GPU, by the GPU's UUID."""
         count = self.workers * (self.span or 1) if self.gpus else 0
         return Counter(self.gpus[number % len(self.gpus)].uuid for number in range(count))
 

@@ -100,7 +100,7 @@ class Model(Settings):
         return ModelRef(self.model, self.revision) if self.model else None
 
     def settings(self, workspace: Path) -> dict[str, Any]:
-        """Its YAML."""
+        """Read its model-config.yaml, from the archive or the inventory."""
         return settings_in(in_workspace(workspace, self.archive)) if self.archive else dict(self.config)
 
     def as_archive(self, name: str, workspace: Path) -> Archive:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from gpufleet.agent.probe import logs as agent_logs
+from gpufleet.agent.probe.logs import of_services
 from gpufleet.diagnosis import diagnose_text
 from gpufleet.transport.remote import Remote, on_each
 from gpufleet.validation.engine import Validation
@@ -15,7 +14,7 @@ from gpufleet.validation.findings import Finding
 def with_causes(
     findings: list[Finding], validation: Validation, remotes: Mapping[str, Remote], timeout: float
 ) -> list[Finding]:
-    """One more command, on only the hosts that have such a failure."""
+    """Diagnose the logs of failed services. That is one more command, on only the hosts that have such a failure."""
 
     def has_log(finding: Finding) -> bool:
         failed = finding.status == "fail" and validation.checks[finding.check].reads_log
@@ -25,9 +24,9 @@ def with_causes(
     for finding in filter(has_log, findings):
         wanted[finding.host].add(finding.service)
 
-    def read(name: str) -> Any:
+    def read(name: str) -> dict[str, str]:
         layout = validation.plan[name].services[0].layout
-        return remotes[name].call(agent_logs.of_services, timeout)(layout=layout, names=sorted(wanted[name]))
+        return remotes[name].call(of_services, timeout)(layout=layout, names=sorted(wanted[name]))
 
     logs = on_each(wanted, read)[0]
 

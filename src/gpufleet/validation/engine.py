@@ -117,7 +117,11 @@ class Validation:
         refused = {refusal.check for refusal in refusals}
         for check in (check for check in self.checks.values() if check.id in selected and check.id not in refused):
             found = [one for subject in self._subjects(name, check) for one in self._outcome(name, check, subject)]
-            none = "it applies to none of the host's stacks" if check.per == "stack" else "the host has no such service"
+            none = (
+                "the check applies to none of the host's stacks"
+                if check.per == "stack"
+                else "the host has no such service"
+            )
             yield from dict.fromkeys(found or self._label(name, check.id, [skip(none)]))
 
     def _label(
@@ -171,13 +175,13 @@ class Validation:
         if plan.snapshot is None:
             return unknown("the host was not examined")
         if check.deep and not self.deep:
-            return skip("it runs only with --deep")
+            return skip("the check runs only with --deep")
         # Nothing that a foreign or untrusted prefix holds says anything about this entry.
         rests_on_prefix = plan.snapshot.state.refusal and (check.kinds or PREFIX_PARTS & set(check.reads))
         if cause := self.fault(name, subject, [*[STATE] * bool(rests_on_prefix), *check.needs]):
             return blocked(cause)
         if PLAN in check.needs and check.kinds and any(problem.unmeasured for problem in plan.problems):
-            return unknown("its plan is unknown, since the GPUs could not be read")
+            return unknown("the host's plan is unknown, since the GPUs could not be read")
         return unread_part(plan.snapshot, check.reads) or Host(self, plan, plan.snapshot)
 
     def _run(self, name: str, check: Check, subject: Subject) -> list[Finding]:

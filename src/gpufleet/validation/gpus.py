@@ -23,4 +23,4 @@ def rest_of_gpus(host: Host, readings: Sequence[str], faulty: Sequence[Gpu], wel
     if sound := [gpu for gpu in measured if gpu not in unread]:
         yield ok(f"{numbered(sound)}: {well}")
     elif not unread and not faulty:
-        yield skip("the GPUs or the driver do not report it" if gpus else "it uses no GPU")
+        yield skip("the GPUs or the driver do not report it" if gpus else "the host uses no GPU")

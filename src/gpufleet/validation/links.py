@@ -15,7 +15,7 @@ class Shortfall(NamedTuple):
 
 
 def _siblings(gpu: Gpu, gpus: list[Gpu]) -> list[Gpu]:
-    """Itself among them."""
+    """Return the working GPUs of its product, itself among them."""
     return [other for other in gpus if other.name == gpu.name and not other.error]
 
 

@@ -1,6 +1,6 @@
 """What must be tried and not just read. A trial is a function that returns what it saw, or raises HostError.
 
-Releases store their ready and drain trials, so those keep their names and arguments.
+Releases store their readiness probes and drain actions, so those keep their names and arguments.
 """
 
 from __future__ import annotations
@@ -8,11 +8,12 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
-from ..core.common import Json, at_once
+from ..core.common import at_once
 from ..main import call
 
 if TYPE_CHECKING:
     from ..protocol.releases import TrialCall
+    from ..protocol.results import Result
 
 # Beyond a trial's own timeout, so that it can give its own, better account of the wait.
 GRACE_SECONDS = 10
@@ -34,11 +35,12 @@ def action_for(function: Callable[..., Any]) -> str:
     raise TypeError(f"{function.__module__}.{function.__name__} is neither in agent/trials nor among its ALIASES")
 
 
-def run(trials: Mapping[str, TrialCall]) -> dict[str, Json]:
-    """Run all at once. Each result is a `protocol.results.Result`, with `error` None if all went well."""
+def run(trials: Mapping[str, TrialCall]) -> dict[str, Result]:
+    """Run all at once. Each result has `error`, which is None if all went well."""
     jobs = {
         key: partial(call, path_of(trial["action"]), {**trial["arguments"], "timeout": trial["timeout"]})
         for key, trial in trials.items()
     }
     results, errors = at_once(jobs, max((trial["timeout"] for trial in trials.values()), default=0) + GRACE_SECONDS)
-    return {key: {"error": errors.get(key), **results.get(key, {})} for key in trials}
+    found: dict[str, Any] = {key: {"error": errors.get(key), **results.get(key, {})} for key in trials}
+    return found

@@ -15,7 +15,7 @@ def only(uuids: list[str]) -> dict[str, str]:
 
 
 def devices(uuids: list[str]) -> list[str]:
-    """As torch names them under `only`."""
+    """Name those GPUs as torch does under `only`."""
     return [f"cuda:{place}" for place in range(len(uuids))]
 
 

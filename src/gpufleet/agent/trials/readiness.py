@@ -8,13 +8,14 @@ import time
 from typing import TYPE_CHECKING
 
 from .. import trials
-from ..core.common import PROGRESS_SECONDS, START_LINE, HostError, Json, say, tail
+from ..core.common import PROGRESS_SECONDS, START_LINE, HostError, say, tail
 from ..core.layout import Layout
 from ..probe import services
 from ..probe.logs import of_services
 
 if TYPE_CHECKING:
     from ..protocol.releases import Health, SeenService, ServiceHealth
+    from ..protocol.results import Result
 
 LINES_READ = 2000
 LINES_SHOWN = 30
@@ -44,7 +45,7 @@ def _verdict(
     name: str,
     service: ServiceHealth,
     seen: SeenService | None,
-    result: Json,
+    result: Result,
     crashes: int,
     elapsed: float,
 ) -> str | None:

@@ -17,7 +17,6 @@ from gpufleet.services.base.mixins import (
     MakesKeys,
     RetriesWorkers,
     archives_of,
-    ops_of,
     retry_line_of,
 )
 from gpufleet.services.base.process import Process, Reload, gpu_variables, launcher
@@ -52,7 +51,6 @@ __all__ = [
     "is_kind",
     "launcher",
     "of_kind",
-    "ops_of",
     "retry_line_of",
     "trial",
     "waiver",

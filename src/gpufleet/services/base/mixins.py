@@ -54,7 +54,3 @@ class LoadsOps(Service):
     """On a GPU it loads ops of DeepSpeed, which its stack must be built with."""
 
     ops: ClassVar[tuple[str, ...]]
-
-
-def ops_of(spec: Service) -> tuple[str, ...]:
-    return spec.ops if isinstance(spec, LoadsOps) else ()
