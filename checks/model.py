@@ -57,6 +57,8 @@ def stack_can_load_it(host: Host, service: PlannedService) -> Iterator[Finding]:
         yield ok(f"{service.name}: {lock.name} has loaded its model")
     elif doubts := list(service.spec.obstacles(service, service.gpus, lock)):
         yield warn(f"{service.name}: {doubts[0].message}", doubts[0].fix)
+    elif lock.version_of("transformers") is None:
+        yield skip(f"{service.name}: {lock.name} does not load models with transformers")
     elif size.family and lock.transformers:
         yield ok(f"{service.name}: nothing in the config of this {size.family} model keeps {lock.name} from it")
     elif cause := host.fault(service, "stack.packages", "model.files", "service.running", "service.config"):

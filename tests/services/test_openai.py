@@ -11,8 +11,8 @@ from gpufleet.services import KINDS
 from gpufleet.services.base import Process, Service, declared_of_kind, trial
 from gpufleet.services.language import GENERATION
 from gpufleet.services.openai import OpenAIEngine, OpenAIFront, models_behind
-from tests.fakes import FakeFleet
-from tests.support import http_server
+from tests.fakes import FakeFleet, sized
+from tests.support import ROOT, http_server
 
 
 class Toy(OpenAIEngine):
@@ -81,15 +81,18 @@ class Server:
 
 @pytest.fixture
 def fleet_with(tmp_path):
-    """The checks of a new workspace are loaded anew, and so know the toys."""
+    """A workspace with a stack for the toys. Its checks are loaded anew, and so know them."""
     toys = [Toy, OtherToy, ToyFront]
+    lock = json.loads((ROOT / "stacks/fastchat-light.lock.json").read_text()) | {"kinds": [toy.kind for toy in toys]}
+    (tmp_path / "stacks").mkdir()
+    (tmp_path / "stacks/toys.lock.json").write_text(json.dumps(lock | {"name": "toys"}))
     KINDS.extend(toys)
     yield lambda hosts, **snapshot: FakeFleet(hosts, tmp_path, **snapshot)
     del KINDS[-len(toys) :]
 
 
 def serving(kind="toy", **settings):
-    return {"device": "cpu", "stack": "cu130", "serve": [{"kind": kind, "name": "t", "model": "org/model"} | settings]}
+    return {"device": "cpu", "serve": [{"kind": kind, "name": "t", "model": "org/model"} | settings]}
 
 
 def really(call):
@@ -153,6 +156,13 @@ def test_readiness_is_a_judged_answer(toy, server, words, patience):
     assert result.get("patience") == patience
 
 
+def test_a_deployed_engine_is_healthy_on_its_own_stack(fleet_with):
+    fleet = fleet_with({"h": serving(task="generate")}, models=sized())
+    assert [one for one in fleet.findings(deep=True) if one.status not in ("pass", "skip")] == []
+    assert fleet.said("toy.generate").startswith("pass: ")
+    assert {stack.lock.name for stack in fleet.plan()["h"].stacks.values()} == {"tools", "toys"}
+
+
 def test_an_ignored_check_waives_readiness_visibly(fleet_with):
     plan = fleet_with({"h": serving(task="generate") | {"ignore_checks": ["toy.generate"]}}).plan()["h"]
     (service,) = plan.services
@@ -184,7 +194,7 @@ def test_an_engine_beyond_loopback_needs_a_key(fleet_with):
 
 
 def test_a_front_finds_the_replicas_of_a_model_whatever_their_kinds_and_is_not_blamed_for_them(fleet_with):
-    front = {"device": "cpu", "stack": "cu130", "serve": [{"kind": "toy_front", "name": "f"}]}
+    front = {"device": "cpu", "serve": [{"kind": "toy_front", "name": "f"}]}
     fleet = fleet_with({"edge": front, "a": serving(task="generate"), "b": serving("other_toy", task="generate")})
     replicas = models_behind(fleet.plan()["edge"].services[0])["model"]
     assert [(one.url, one.spec.pools(one)) for one in replicas] == [
