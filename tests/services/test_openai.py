@@ -160,7 +160,7 @@ def test_a_deployed_engine_is_healthy_on_its_own_stack(fleet_with):
     fleet = fleet_with({"h": serving(task="generate")}, models=sized())
     assert [one for one in fleet.findings(deep=True) if one.status not in ("pass", "skip")] == []
     assert fleet.said("toy.generate").startswith("pass: ")
-    assert {stack.lock.name for stack in fleet.plan()["h"].stacks.values()} == {"tools", "toys"}
+    assert {stack.lock.name for stack in fleet.plan()["h"].stacks.values()} == {"toys"}
 
 
 def test_an_ignored_check_waives_readiness_visibly(fleet_with):
