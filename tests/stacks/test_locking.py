@@ -59,8 +59,8 @@ def test_a_recipe_needs_only_python_and_a_glibc():
 
 
 def test_torch_needs_neither_deepspeed_nor_a_compiler():
-    lock = LOCKS["cu130"].model_copy(update={"deepspeed_ops": {}, "toolkit": None, "conda": []})
-    lock.pypi = [package for package in lock.pypi if package.name not in ("deepspeed", "nvidia-cuda-nvcc")]
+    pypi = [package for package in LOCKS["cu130"].pypi if package.name not in ("deepspeed", "nvidia-cuda-nvcc")]
+    lock = LOCKS["cu130"].model_copy(update={"deepspeed_ops": {}, "toolkit": None, "conda": [], "pypi": pypi})
     assert list(disagreements(lock)) == []
     assert "is built for CUDA 13.0" in next(disagreements(lock.model_copy(update={"cuda": "12.8"}))).message
 
