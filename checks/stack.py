@@ -82,6 +82,8 @@ def packages_equal_lock(host: Host, planned: StackPlan | None) -> Iterator[Findi
     elif faults := _failed_imports(installed.proof):
         fix = rebuild_by_hand(host.plan, planned, host.deploy_again())
         yield fail("; ".join(faults), fix).with_repair(Repair("rebuild stack", planned.id))
+    elif not installed.count:
+        yield ok(f"the programs of {installed.name} are as they were installed")
     else:
         yield ok(
             f"{installed.count} packages equal the lock of {installed.name}{', and import' * bool(installed.proof)}"
