@@ -4,10 +4,11 @@ import json
 
 import pytest
 
+from tests.lab.fleet import ONE_THREAD, SMOLLM
 from tests.lab.hosts import lab
 from tests.lab.operator import Operator
 from tests.lab.small import small_host, write_small_stack
-from tests.support import ROOT, require, run
+from tests.support import ROOT, having, require, run
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
@@ -84,6 +85,7 @@ def test_each_service_has_its_own_stack(tmp_path):
         assert "left, as" not in site.pyinfra("remove", "-y").text
 
 
+@pytest.mark.slow
 def test_supervisord_moves_from_the_last_releases_stack_to_the_tools_stack(tmp_path):
     require(run("git", "cat-file", "-e", "046e669", cwd=ROOT, status=None).returncode == 0, "a clone with its history")
     run("git", "archive", "--prefix=old/", "--output", tmp_path / "old.tar", "046e669", cwd=ROOT)
@@ -121,3 +123,18 @@ def test_supervisord_moves_from_the_last_releases_stack_to_the_tools_stack(tmp_p
         classic("old")
         site.invoke("rollback")
         assert site.running("supervisord")[1] == "small"
+
+
+@pytest.mark.slow
+def test_a_host_is_onboarded_with_a_light_api_before_a_worker_with_torch(tmp_path, store):
+    with lab(1) as (host,):
+        store.give_stack(host)
+        site = Site(tmp_path, host, store.bundle)
+        worker = {"kind": "fastchat_worker", "name": "w", **SMOLLM, "conv_template": "orca-2", "env": ONE_THREAD}
+        services = [{"kind": "fastchat_controller"}, {"kind": "fastchat_api"}, worker]
+        site.workspace.write({"h": site.entry | {"device": "cpu", "serve": services}})
+        site.gather()
+        assert "building" not in site.invoke("onboard", "h", timeout=1800).text
+        assert [site.running(f"{part} --host")[1] for part in ("api", "worker")] == [LIGHT, "cu130"]
+        passed = {check for _, check in having("pass", site.assert_healthy())}
+        assert passed >= {"fastchat.generate", "extensions.abi", "toolkit.compiler"}
