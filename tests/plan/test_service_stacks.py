@@ -219,6 +219,12 @@ def test_a_damaged_stack_is_named_and_its_repair_restarts_only_its_services():
     assert steps()[-1] == "restart fastchat-controller"
 
 
+def test_a_lost_release_or_link_is_written_anew_and_restarts_nothing():
+    fake = FakeFleet({"h": {"serve": [CONTROLLER, API]}, "g": {"fastchat_controller": {}}})
+    fake.snapshots["h"].release, fake.snapshots["h"].stacks, fake.snapshots["g"].stack = None, {}, None
+    assert [(fake.changes(name).release_is_due, fake.changes(name).starts) for name in "hg"] == [(True, {})] * 2
+
+
 @pytest.mark.parametrize("without", [("deepspeed", "gxx_impl_linux-64"), ("deepspeed", "torch")])
 def test_an_engines_stack_costs_only_its_lock(tmp_path, without):
     """A worker stands for the engine. Its stack has CUDA, and no DeepSpeed and no toolkit."""

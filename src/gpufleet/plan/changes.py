@@ -146,7 +146,9 @@ class Changes:
         """The services to start or restart, each with its reasons."""
         items: list[ModelRef | Archive] = [*self.models, *self.archives]
         reloading = {name for item in items for name in self.users_of(item)}
-        reloading |= {service.name for stack in self.stacks_due for service in self.plan.services_on(stack)}
+        # A stack that the probe did not examine, as when the release is damaged, is most likely whole.
+        rebuilt = [one for one in self.stacks_due if self.is_new(one) or one.id in current_stacks(self.snapshot)]
+        reloading |= {service.name for stack in rebuilt for service in self.plan.services_on(stack)}
         seen = {name: service.to_json() for name, service in self.snapshot.services.items()}
         for name, service in seen.items():
             service["outdated"] |= name in reloading
@@ -174,7 +176,8 @@ class Changes:
         """It is due too if it is current, but was never seen to come up."""
         present = {self.snapshot.release.id if self.snapshot.release else None, self.snapshot.history.good}
         differs = self.plan.release and (present != {self.plan.release["id"]} or self.snapshot.state.damaged("release"))
-        return bool(self.starts or self.reloads or self.removals or differs)
+        unlinked = self.plan.release and self.plan.stack and not self.snapshot.stack
+        return bool(self.starts or self.reloads or self.removals or differs or unlinked)
 
     @property
     def records_are_due(self) -> bool:

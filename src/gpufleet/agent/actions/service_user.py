@@ -6,11 +6,15 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core import processes, records, systemd, trust, users
-from ..core.common import HostError, Json, run, say
+from ..core.common import HostError, run, say
 from ..core.disk import delete, digest_of, read_text, write_text
 from ..core.layout import UNITS, Layout
+
+if TYPE_CHECKING:
+    from ..protocol.stacks import Marker
 
 # USER/ID links to each prefix whose services run as that user.
 REGISTRY = Path("/var/lib/gpufleet/users")
@@ -21,7 +25,7 @@ def _link(layout: Layout, user: str) -> Path:
     return REGISTRY / user / digest_of(str(layout.prefix))
 
 
-def _note_as_added(layout: Layout, marker: Json, user: str) -> None:
+def _note_as_added(layout: Layout, marker: Marker, user: str) -> None:
     write_text(layout.marker, records.MARKER.text({"created_users": sorted({*marker["created_users"], user})}))
 
 
@@ -34,7 +38,7 @@ def _admit_to_gpus(user: str) -> None:
             run(["usermod", "--append", "--groups", str(node.st_gid), user], 60, doing=f"letting {user} use the GPUs")
 
 
-def provide(layout: Layout, marker: Json) -> None:
+def provide(layout: Layout, marker: Marker) -> None:
     entry = users.named(layout.user)
     if os.geteuid() != 0 or (entry and entry.uid == 0):
         return

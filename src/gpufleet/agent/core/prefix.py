@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from . import records, trust, users
-from .common import HostError, Json
+from .common import HostError
 from .layout import Layout
+
+if TYPE_CHECKING:
+    from ..protocol.stacks import Marker
 
 
 def owner(user: str) -> tuple[int, int] | None:
@@ -48,13 +51,13 @@ def _has_lost_its_marker(layout: Layout) -> bool:
     return bool(is_linked or layout.history.exists())
 
 
-def restored_marker(layout: Layout) -> Json:
+def restored_marker(layout: Layout) -> Marker:
     """A user that gpufleet added has its home in the prefix."""
     user = users.named(layout.user)
     return {"created_users": [layout.user] if user and user.home == str(layout.var) else []}
 
 
-def read_marker(layout: Layout) -> Json:
+def read_marker(layout: Layout) -> Marker:
     return records.read(layout.marker, records.MARKER) or restored_marker(layout)
 
 

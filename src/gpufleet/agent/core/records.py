@@ -15,7 +15,7 @@ from .disk import Damaged, read_record
 if TYPE_CHECKING:
     from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner
     from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
-    from ..protocol.stacks import StackRecord
+    from ..protocol.stacks import Marker, StackRecord
 
 T = TypeVar("T", bound=Mapping[str, Any])
 
@@ -42,7 +42,7 @@ _SERVICE = {
     "gpus": [str],
     "allotted_ports": {"*": [int]},
 }
-MARKER: Kind[Json] = Kind(1, {"created_users": [str]})
+MARKER: Kind[Marker] = Kind(1, {"created_users": [str]})
 OWNER: Kind[Owner] = Kind(1, {"entry": str, "workspace": [str], "origins": [str], "inventories": [str]})
 HISTORY: Kind[History] = Kind(1, {"good": _NAME, "previous": _NAME, "deploy": _NAME})
 RELEASE: Kind[Release] = Kind(2, {"id": str, "stack": _NAME, "addresses": {"*": str}, "services": [_SERVICE]})

@@ -8,6 +8,13 @@ from .tooling import DeepSpeed, Toolkit, Torch
 Accelerator = Literal["cpu", "cuda"]
 
 
+class Marker(TypedDict):
+    """Says that a prefix is gpufleet's."""
+
+    created_users: list[str]
+    removed: NotRequired[bool]
+
+
 class SourceSettings(TypedDict):
     """The public index and channel, and the variables that override a machine's own download settings."""
 
