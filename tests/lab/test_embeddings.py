@@ -58,7 +58,7 @@ for text, served in zip(texts, embedder.embed({"input": texts})["embedding"]):
 VALIDATIONS = """
 import json, sys
 from gpufleet.cli.context import Context
-from gpufleet.cli.inspecting import examine
+from gpufleet.cli.validate import examine
 context = Context("inventory/gpu.py")
 for _ in range(int(sys.argv[1])):
     print(json.dumps([finding.to_json() for finding in examine(context, set(context.checks), False, 60)[0]]))
