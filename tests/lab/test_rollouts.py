@@ -129,7 +129,7 @@ def test_a_failed_switch_leaves_the_old_peers_in_and_the_leaving_host_up(small):
     entries = small.entries("v1", broken=["a"], peer_firewall=True)
     del entries["c"]
     small.workspace.write(entries | {"b": entries["b"] | {"maintenance": True}})
-    assert "it still serves, since a switch failed" in small.deploy(status=1)
+    assert "still serves, since a switch failed" in small.deploy(status=1)
     assert small.serving() == V1
     assert small.hosts["c"].address in small.hosts["ctl"].sh("nft list ruleset")
     small.workspace.write(
