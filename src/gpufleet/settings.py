@@ -179,6 +179,3 @@ class ModelRef:
     @property
     def label(self) -> str:
         return f"{self.model}@{self.revision}" if self.from_hub else self.model
-
-    def to_json(self) -> dict[str, str]:
-        return {"model": self.model, "revision": self.revision}

@@ -24,7 +24,7 @@ def test_what_the_host_fixes_by_itself(host, name, part, damage):
     good = host.switch(a="1")
     DAMAGE[damage](host.layout.prefix / name)
     assert (host.faults(), services.observe(host.layout)["a"]["state"]) == ([part], "running")
-    repair.fix(host.layout)
+    repair.fix_records(host.layout)
     assert (host.faults(), host.history()["good"]) == ([], good)
     host.switch(a="1")
     assert host.manager.events == []
@@ -45,7 +45,7 @@ def test_a_previous_release_that_is_lost_is_given_up(host):
     host.switch(a="2")
     (host.layout.releases / first / "release.json").unlink()
     assert host.faults() == ["previous release"]
-    repair.fix(host.layout)
+    repair.fix_records(host.layout)
     assert (host.faults(), host.history()["previous"]) == ([], None)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gpufleet.agent.core.common import HostError
-from gpufleet.agent.probe import logs as agent_logs
+from gpufleet.agent.probe.logs import of_host
 from gpufleet.diagnosis import diagnose_stream, diagnose_text
 from gpufleet.diagnosis.judging import Diagnosis
 from gpufleet.errors import UsageError
@@ -41,9 +41,7 @@ def _of_hosts(inventory: str, limit: str) -> tuple[dict[str, Diagnosis], dict[st
         assert snapshot
         pids = {one.name: one.listener.pid for one in services if not one.managed and one.listener and one.listener.pid}
         names = [one.name for one in services if one.managed]
-        found = context.remotes[name].call(agent_logs.of_host, LOGS_SECONDS)(
-            layout=snapshot.layout, names=names, pids=pids
-        )
+        found = context.remotes[name].call(of_host, LOGS_SECONDS)(layout=snapshot.layout, names=names, pids=pids)
         found["unread"] |= {
             one.name: "its process was not found" for one in services if one.name not in {*names, *pids}
         }

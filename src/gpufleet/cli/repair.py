@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gpufleet.agent.actions import build_locks, stack
-from gpufleet.agent.actions import repair as agent_repair
+from gpufleet.agent.actions.repair import fix_records
 from gpufleet.cli.context import Context, report
 from gpufleet.cli.deploy import run_deploy
 from gpufleet.cli.rolling import roll
@@ -50,8 +50,8 @@ def _prepare(context: Context, host: HostRepairs) -> None:
     if snapshot and (host.deploying or host.restarts or host.records):
         leases.hold(context.remotes[name], snapshot)
     if snapshot and host.records:
-        context.remotes[name].run(agent_repair.fix, STEP_SECONDS)(layout=snapshot.layout)
-    for path in host.locks:
+        context.remotes[name].run(fix_records, STEP_SECONDS)(layout=snapshot.layout)
+    for path in host.build_locks:
         if context.remotes[name].call(build_locks.remove_if_stale, STEP_SECONDS)(path=path):
             print(
                 printable(f"{name}: removed {path}. Any program of your own that waited for it needs a restart."),

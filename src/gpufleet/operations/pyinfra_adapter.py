@@ -44,7 +44,9 @@ class SwitchQueue:
 
     def _coming(self) -> set[str]:
         """The hosts that have yet to get as far as their switch."""
-        self._before = {name: ops for name, ops in self._before.items() if not all(op.is_complete() for op in ops)}
+        self._before = {
+            name: before for name, before in self._before.items() if not all(one.is_complete() for one in before)
+        }
         return set(self._before) - compat.failed_hosts(self.state)
 
     def _take_ready(self) -> dict[str, Step]:

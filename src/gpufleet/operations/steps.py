@@ -21,7 +21,7 @@ def _settle_records(step: Step) -> None:
     """Add an operation for them before whichever step comes first. Taking the lease records the prefix's owner."""
 
     def decide(step: Step) -> Work | None:
-        fix = partial(step.remote.run(repair.fix, PATIENT_SECONDS), step.changes.snapshot.layout)
+        fix = partial(step.remote.run(repair.fix_records, PATIENT_SECONDS), step.changes.snapshot.layout)
         return step.leased(fix) if step.changes.records_are_due else None
 
     if step.is_examined and step.changes.records_are_due and step.name not in step.context.settled:

@@ -104,7 +104,7 @@ class Snapshot(Reading):
 
     @property
     def quarantined(self) -> bool:
-        """Its onboarding was refused, or is unfinished. Only that, which holds the lock, may start a checked host."""
+        """Its onboarding was refused, or is unfinished. Only that, which holds the lease, may start a checked host."""
         state = self.acceptance.state if self.acceptance else "accepted"
         return state != "accepted" and not (state == "checked" and self.lease.ours)
 

@@ -31,7 +31,7 @@ CHUNK = 256 * 1024
 def _turns(hosts: int) -> Semaphore:
     """As many commands at once as the limit on open files allows, once it is raised as far as they need."""
     limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OTHER_FILES + 2 * hosts * FILES_A_COMMAND  # a step, and the renewal of its lock
+    wanted = OTHER_FILES + 2 * hosts * FILES_A_COMMAND  # a step, and the renewal of its lease
     if limit < wanted:
         limit = min(wanted, most)
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))

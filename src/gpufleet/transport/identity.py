@@ -1,4 +1,4 @@
-"""Who this process is, as hosts' locks name it."""
+"""Who this process is, as hosts' leases name it."""
 
 import getpass
 import os
@@ -6,7 +6,7 @@ import secrets
 import socket
 from functools import cache
 
-# A command hands its locks on to the deploys that it starts.
+# A command hands its leases on to the deploys that it starts.
 TOKEN_VARIABLE = "GPUFLEET_LOCK_TOKEN"
 INHERITED = TOKEN_VARIABLE in os.environ
 TOKEN = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(8)

@@ -53,7 +53,7 @@ def new_path() -> Path:
 
 
 class Child:
-    """It has no terminal: it cannot prompt, and Ctrl-C leaves it running, so that locks can still be given up."""
+    """It has no terminal: it cannot prompt, and Ctrl-C leaves it running, so that leases can still be given up."""
 
     def __init__(
         self, argv: list[str], env: Mapping[str, str], output: Path, log: Path, stdin: int | None = None

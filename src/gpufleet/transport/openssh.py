@@ -50,7 +50,7 @@ class OpenSSH(Commands, SSHConnector):
         return bool(self.login and self.login.is_up)
 
     def disconnect(self) -> None:
-        """The connection stays until the next or the exit: pyinfra still uses it, and so does giving up a lock."""
+        """The connection stays until the next or the exit: pyinfra still uses it, and so does giving up a lease."""
 
     def close(self) -> None:
         if self.login:

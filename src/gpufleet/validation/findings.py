@@ -38,7 +38,7 @@ class Repair:
 
     action: Literal["unlock", "fix", "restore", "rebuild stack", "rebuild ops", "restart"]
     target: str = ""
-    """The lock's path, or the service's name."""
+    """The build lock's path, or the service's name."""
 
 
 @dataclass(frozen=True)

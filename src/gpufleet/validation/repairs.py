@@ -15,7 +15,7 @@ from gpufleet.validation.findings import Finding
 @dataclass
 class HostRepairs:
     plan: HostPlan
-    locks: list[str] = field(default_factory=list)
+    build_locks: list[str] = field(default_factory=list)
     records: list[str] = field(default_factory=list)
     deploying: bool = False
     rebuilds: dict[StackPlan, bool] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class HostRepairs:
     steps: list[str] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)
     doubts: list[Finding] = field(default_factory=list)
-    """The locks that may or may not be stale."""
+    """The build locks that may or may not be stale."""
     withheld: str | None = None
     """Why what a deploy would fix is left."""
 
@@ -82,7 +82,7 @@ def _why_no_deploy(changes: Changes | None) -> str | None:
 
 
 def _waiters(plan: HostPlan, lock: str, findings: list[Finding]) -> list[str]:
-    """The services whose cache holds the lock, and that are not well. Once it is gone they would fail, not go on."""
+    """The services whose cache holds the build lock, and that are not well. Once it is gone they would fail, not go on."""
     unwell = {finding.service for finding in findings if finding.status == "fail" or finding.cause}
     seen = plan.snapshot.services if plan.snapshot else {}
     return [
@@ -99,13 +99,13 @@ def _waiters(plan: HostPlan, lock: str, findings: list[Finding]) -> list[str]:
 
 
 def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> HostRepairs:
-    """On an unmanaged host, only stale locks are removed."""
+    """On an unmanaged host, only stale build locks are removed."""
     plan = validation.plan[name]
     found, changes = HostRepairs(plan), Changes.of(plan, validation.fleet.workspace)
     for finding in (finding for finding in findings if finding.status == "fail"):
         repair = finding.repair
         if repair and repair.action == "unlock":
-            found.locks.append(repair.target)
+            found.build_locks.append(repair.target)
             found.restarts += _waiters(plan, repair.target, findings)
         elif repair is None or not plan.host.deployed:
             found.left.append(finding)
@@ -122,7 +122,7 @@ def plan_repairs(name: str, findings: list[Finding], validation: Validation) -> 
                 found.rebuilds[stack] = found.rebuilds.get(stack, False) or repair.action == "rebuild ops"
     found.doubts = [one for one in findings if one.status == "unknown" and one.check == "extensions.locks"]
 
-    found.steps = [f"remove the stale lock {path}" for path in found.locks]
+    found.steps = [f"remove the stale lock {path}" for path in found.build_locks]
     found.steps += [f"fix its records: {message}" for message in found.records]
     for stack, with_ops in found.rebuilds.items():
         names = [service.name for service in plan.services_on(stack)]

@@ -88,10 +88,10 @@ def as_stored(manifest: Manifest) -> list[PlacedFile]:
 def _turn(folder: Path) -> Iterator[Path]:
     """Hosts may share models_dir. One fetches a model, and the others wait for it. It yields the path to write to."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-    with trust.own_folder(folder) as home, open(os.open(home / ".lock", flags, 0o644), "w") as lock:
+    with trust.own_folder(folder) as home, open(os.open(home / ".lock", flags, 0o644), "w") as file:
         for waited in range(DOWNLOAD_SECONDS):
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if waited % PROGRESS_SECONDS == 0:
                     say(f"waiting for another host to fill {folder}")

@@ -208,7 +208,7 @@ def _forget(layout: Layout) -> None:
         delete(path)
     _delete_named(layout.history.parent, *(path.name for path in layout.host_records()))
     _drop_if_empty(layout.files, layout.incoming, layout.wheels, layout.supervisor / "programs", *layout.owned())
-    _delete_named(layout.prefix, layout.lock.name, layout.marker.name)
+    _delete_named(layout.prefix, layout.flock.name, layout.marker.name)
     _say_left(layout.prefix)
     if any(map(os.path.lexists, layout.owned())):
         with suppress(OSError):  # without it, a later deploy would not take the prefix back

@@ -13,7 +13,7 @@ from ..core.prefix import restored_marker
 from ..probe.state import faults
 
 
-def fix(layout: Layout) -> None:
+def fix_records(layout: Layout) -> None:
     """What the host can work out by itself. The deploy's other steps write the release, stack and firewall anew."""
     with flocked(layout):
         for fault in list(faults(layout)):

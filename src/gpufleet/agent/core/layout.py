@@ -32,7 +32,7 @@ class Layout:
         self.history, self.failure, self.lease, self.acceptance, self.firewall, self.owner = self.host_records()
         # Beside the records and beside the units, which may be on another disk.
         self.spares = [self.state / "spare", UNITS / f".gpufleet-spare-{quote(str(self.prefix), safe='')[-200:]}"]
-        self.lock = self.prefix / ".lock"
+        self.flock = self.prefix / ".lock"
         self.supervisor = self.prefix / "supervisor"
         self.logs = self.prefix / "logs"
         self.var = self.prefix / "var"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 RENEW_SECONDS = 30
 LEASE_SECONDS = 3 * RENEW_SECONDS
-WAIT_FIX = f"Wait until it has finished. If it has died, its lock ends within {LEASE_SECONDS} s."
+WAIT_FIX = f"Wait until it has finished. If it has died, its lease ends within {LEASE_SECONDS} s."
 
 # Who sent this request: `token`, `who` and, if it runs on this machine, its `pid`.
 caller: Json = {}
@@ -44,7 +44,7 @@ def _caller_is_gone() -> bool:
 
 
 def _read(layout: Layout) -> readings.LeaseRecord | None:
-    """A damaged lease must not lock everyone out. One of a newer format may well be alive, and is an error."""
+    """A damaged lease must not keep everyone out. One of a newer format may well be alive, and is an error."""
     return records.read(layout.lease, records.LEASE)
 
 
@@ -61,7 +61,7 @@ def _is_alive(lease: readings.LeaseRecord, busy: bool) -> bool:
 
 def _is_busy(layout: Layout) -> bool:
     try:
-        with open(os.open(layout.lock, os.O_RDONLY | os.O_NONBLOCK)) as file:
+        with open(os.open(layout.flock, os.O_RDONLY | os.O_NONBLOCK)) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -84,7 +84,7 @@ def grant(layout: Layout) -> None:
     """Give the caller the lease. Call it only within `flocked`."""
     lease = _read(layout)
     if lease and not _is_ours(lease):
-        say(f"taking over the lock of {lease['who']}, which has died")
+        say(f"taking over the lease of {lease['who']}, which has died")
     since = lease["since"] if lease and _is_ours(lease) else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
     _write(layout, since)
 
@@ -127,7 +127,7 @@ def outwait(layout: Layout, seconds: float) -> None:
 
 @contextmanager
 def flocked(layout: Layout) -> Iterator[None]:
-    descriptor = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(layout.flock, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         for _ in range(10):  # a probe takes it for a moment
             with suppress(BlockingIOError):
