@@ -82,7 +82,7 @@ def _why_no_deploy(changes: Changes | None) -> str | None:
 
 
 def _waiters(plan: HostPlan, lock: str, findings: list[Finding]) -> list[str]:
-    """The services whose cache holds the build lock, and that are not well. Once it is gone they would fail, not go on."""
+    """The unwell services whose cache holds the build lock. Once it is gone they would fail, not go on."""
     unwell = {finding.service for finding in findings if finding.status == "fail" or finding.cause}
     seen = plan.snapshot.services if plan.snapshot else {}
     return [
