@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import sysconfig
 import zipfile
@@ -28,3 +29,20 @@ def test_the_wheel_makes_a_workspace_in_which_the_commands_work(tmp_path):
     (workspace / "inventory/gpu.py").write_text(f"h = [('@local', {{'device': 'cpu', 'prefix': '{tmp_path}/p'}})]")
     dry_run = run(python, "-m", "pyinfra", "--dry", "inventory/gpu.py", "deploys/serve.py", cwd=workspace)
     assert "Install the stack" in dry_run.text
+
+
+def test_the_manuals_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = [
+        f"{page.name}: {path}#{anchor}"
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for path, anchor in re.findall(
+            r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub("(?s)```.*?```", "", page.read_text())
+        )
+        for target in [page.parent / path if path else page]
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []

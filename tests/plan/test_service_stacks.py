@@ -104,6 +104,16 @@ def test_a_service_without_gpus_shares_the_torch_stack_of_one_with():
     assert plan.services[1].stack == plan.services[2].stack
 
 
+@pytest.mark.parametrize("before", [[], [WORKER | {"stack": "cu128"}]])
+def test_the_first_gpu_service_in_the_hosts_stack_restarts_no_other(before):
+    fake = FakeFleet({"h": CLASSIC | {"fastchat_workers": before}}, driver=TWO)
+    fake.hosts["h"]["fastchat_workers"] = [WORKER]
+    assert deploy(fake) == ["w"]
+    assert [one for one in fake.findings() if one.status in ("fail", "unknown")] == []
+    fake.hosts["h"]["stack"] = "cu128"
+    assert (len(deploy(fake)), len(fake.plan()["h"].stacks)) == (3, 1)
+
+
 def test_each_service_gets_the_newest_stack_that_suits_its_own_gpus():
     host = {"serve": [CONTROLLER, worker(name="old", gpus=[0]), worker(name="new", gpus=[1])]}
     fake = FakeFleet({"h": host}, driver=gpus((7, 0), (9, 0)))

@@ -9,10 +9,19 @@ from typing import Any
 from gevent.lock import RLock
 from pyinfra.api import BaseStateCallback, Host, State
 
+from gpufleet.errors import UsageError
 from gpufleet.operations.guard import exit_on_interrupt, fleet_of, usage_errors_exit
 from gpufleet.rollout.deploy import Deploy
 from gpufleet.transport import compat, leases
 from gpufleet.transport.remote import Remote
+
+# As whom the agent runs, which decides what a probe sees.
+PRIVILEGES = (
+    *("_sudo", "_sudo_user", "_use_sudo_login", "_preserve_sudo_env"),
+    *("_su_user", "_use_su_login", "_preserve_su_env", "_su_shell"),
+    *("_doas", "_doas_user", "_dzdo", "_dzdo_user"),
+)
+PASSWORDS = ("_sudo_password", "_su_password")
 
 
 class _ReleaseLeases(BaseStateCallback):
@@ -26,9 +35,9 @@ class DeployContext:
 
     def __init__(self, state: State, overrides: Mapping[str, Any], began: str) -> None:
         self.state, fleet = state, fleet_of(state)
-        remotes = {host.name: Remote(host, **overrides) for host in state.inventory}
+        self.remotes = {host.name: Remote(host, **overrides) for host in state.inventory}
         targets = {name for name in compat.active_hosts(state) if fleet.hosts[name].deployed}
-        self.deploy = Deploy(fleet, remotes, targets, compat.failed_hosts(state), began)
+        self.deploy = Deploy(fleet, self.remotes, targets, compat.failed_hosts(state), began)
         self.planned: set[compat.Outcome] = set()
         """The operations whose effect the plan foresees."""
         self.settled: set[str] = set()
@@ -67,10 +76,14 @@ class _Run:
 _run = cache(_Run)
 
 
-def context_for(host: Host, arguments: Mapping[str, Any]) -> DeployContext:
+def context_for(host: Host, given: Mapping[str, Any]) -> DeployContext:
     """The first host to come examines all. Steps with their own `_sudo` see the hosts otherwise, and get their own."""
-    run, overrides = _run(host.state), compat.connector_overrides(host, arguments)
+    run, overrides = _run(host.state), {key: given[key] for key in (*PRIVILEGES, *PASSWORDS) if key in given}
     with run.first_host, usage_errors_exit():
+        for key in PASSWORDS:
+            if key in given and len(host.state.inventory) > 1:
+                message = f"{host.name}: a step examines all hosts at once, and would send its {key} to them all"
+                raise UsageError(f"{message}\n  fix: Set it in the inventory, or in config.py.")
         if repr(overrides) not in run.contexts:
             run.contexts[repr(overrides)] = DeployContext(host.state, overrides, run.began)
     return run.contexts[repr(overrides)]

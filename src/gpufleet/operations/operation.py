@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from pyinfra.api import FunctionCommand, Host, State, operation
+from pyinfra.api import Host, operation
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.errors import UsageError
@@ -14,6 +14,7 @@ from gpufleet.operations.guard import usage_errors_exit
 from gpufleet.plan.changes import Changes
 from gpufleet.text import printable
 from gpufleet.transport import compat, leases
+from gpufleet.transport.remote import Remote
 
 logger = logging.getLogger("pyinfra")
 
@@ -26,12 +27,6 @@ def warn(host: Host, text: str) -> None:
         host.log_styled(line, fg="yellow", log_func=logger.warning)
 
 
-def report_failure(host: Host, failure: HostError, fails_host: bool = True) -> None:
-    for line in printable(str(failure)).splitlines():
-        host.log_styled(line, fg="red", log_func=logger.error)
-    compat.set_failed(host, fails_host)
-
-
 class Step:
     """One of gpufleet's steps on the current host, with pyinfra's global arguments."""
 
@@ -40,13 +35,18 @@ class Step:
         if arguments.get("_run_once"):
             with usage_errors_exit():
                 raise UsageError("gpufleet's steps take no _run_once\n  fix: Choose a host with --limit, or with _if.")
-        self.name, self.context = self.host.name, context_for(self.host, arguments)
-        self.deploy, self.remote = self.context.deploy, self.context.deploy.remotes[self.name]
+        given = compat.given_arguments(self.host, arguments)
+        self.name, self.context = self.host.name, context_for(self.host, given)
+        self.deploy = self.context.deploy
         self.is_target = self.name in self.deploy.targets
+        with usage_errors_exit():
+            self.remote = Remote(self.host, **given)
         # The guard turns off the operations of a host in maintenance, which is there to be drained.
-        own = arguments if self.is_target else {"_if": [], **arguments}
+        effective = compat.effective_arguments(self.host, given if self.is_target else {"_if": [], **given})
+        conditions = effective["_if"] if isinstance(effective["_if"], list) else filter(None, [effective["_if"]])
         # Asked once, since the first host to switch asks for all.
-        self.conditions: list[Callable[[], bool]] = [cache(one) for one in compat.conditions_of(self.host, own)]
+        self.conditions: list[Callable[[], bool]] = [cache(one) for one in conditions]
+        self.ignores_errors: bool = effective["_ignore_errors"]
         self.arguments = {"name": title, **arguments, "_if": self.conditions}
 
     @property
@@ -100,18 +100,12 @@ class Step:
 
     def _refuse_early(self, failure: HostError) -> None:
         """Before any host is changed, unless the step may not run, or what comes before it may yet put that right."""
-        if (
-            self.conditions
-            or self.arguments.get("_ignore_errors")
-            or (self.is_target and self.context.other_operations(self.name))
-        ):
+        if self.conditions or self.ignores_errors or (self.is_target and self.context.other_operations(self.name)):
             if str(failure) not in self.context.doubts[self.name]:
                 self.context.doubts[self.name].add(str(failure))
-                warn(
-                    self.host, f"as the host is now, it would be refused. It is judged when its turn comes:\n{failure}"
-                )
+                warn(self.host, f"as the host is now, it would be refused. It is judged in its turn:\n{failure}")
             return
-        report_failure(self.host, failure)
+        self.report(failure)
         self._decision = None
         if reason := compat.drop_host(self.host):
             logger.error(f"--> Nothing was deployed. {reason}")
@@ -120,17 +114,32 @@ class Step:
     def decision(self) -> Work | HostError | None:
         """What there is to do, as the operations before this one have left the host."""
         if self.is_target and compat.is_executing(self.host.state):
+            self.context.remotes[self.name] = self.remote  # with the step's _env and the like
             self.context.catch_up(self.name)
         if self._basis != self.deploy.examinations[self.name]:
             self._decision, self._basis = self._decided(), self.deploy.examinations[self.name]
         return self._decision
 
-    def commands(self) -> Iterator[FunctionCommand]:
+    def report(self, failure: HostError) -> None:
+        for line in printable(str(failure)).splitlines():
+            self.host.log_styled(line, fg="red", log_func=logger.error)
+        compat.set_failed(self.host, not self.ignores_errors)
+
+    def commands(self) -> Iterator[compat.Call]:
         decision = self.decision()
         if self._looks and callable(decision):
             decision = _attempt(decision) if compat.is_executing(self.host.state) else None
         if decision:
-            yield FunctionCommand(_execute, (decision,), {})
+            yield compat.Call(partial(self._execute, decision))
+
+    def _execute(self, decision: Work | HostError) -> bool:
+        """pyinfra takes False for a failure, and would show an exception with its traceback."""
+        failure = decision if isinstance(decision, HostError) else _attempt(decision)
+        if failure:
+            self.report(failure)
+        else:
+            compat.set_failed(self.host, False)  # after --retry
+        return not failure
 
 
 def _attempt(work: Work) -> HostError | None:
@@ -142,16 +151,6 @@ def _attempt(work: Work) -> HostError | None:
     return None
 
 
-def _execute(state: State, host: Host, decision: Work | HostError) -> bool:
-    """pyinfra takes False for a failure, and would show an exception with its traceback."""
-    failure = decision if isinstance(decision, HostError) else _attempt(decision)
-    if failure:
-        report_failure(host, failure, not compat.ignores_errors(host))
-    else:
-        compat.set_failed(host, False)  # after --retry
-    return not failure
-
-
 @operation()
-def _operation(step: Step) -> Generator[FunctionCommand, None, None]:
+def _operation(step: Step) -> Generator[compat.Call, None, None]:
     yield from step.commands()

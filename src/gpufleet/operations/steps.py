@@ -5,8 +5,8 @@ from typing import Unpack
 
 from gpufleet.agent.actions import release, repair
 from gpufleet.agent.core.common import HostError
-from gpufleet.operations.operation import Step, Work, report_failure, warn
-from gpufleet.operations.pyinfra_adapter import queue_of
+from gpufleet.operations.operation import Step, Work, warn
+from gpufleet.operations.pyinfra_adapter import switches_of
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STOP_SECONDS
 from gpufleet.rollout.driver import Driver
@@ -71,25 +71,17 @@ def install_models(**arguments: Unpack[GlobalArguments]) -> Outcome:
 
 
 def _switch(step: Step) -> Work | None:
-    queue = queue_of(step.host.state)
-    step.deploy.fleet.service_secrets(step.name)
-
-    def switch() -> None:
-        queue.advance()
-        if step.name not in queue.outcomes:
-            queue.put_off.add(step.name)
-            step.remote.log("the switch is put off until that of its controller")
-        elif failure := queue.outcomes[step.name]:
-            raise failure
-
-    return switch if step.changes.release_is_due or step.changes.firewall_is_due else None
+    step.deploy.fleet.service_secrets(step.name)  # a missing one stops the deploy before it begins
+    due = step.changes.release_is_due or step.changes.firewall_is_due
+    return (lambda: switches_of(step.host.state).queue_of(step).switch(step)) if due else None
 
 
 def _take_out(step: Step) -> Work | None:
-    queue, deploy = queue_of(step.host.state), step.deploy
+    deploy = step.deploy
     snapshot = snapshot_of_leaving(deploy.fleet, deploy.remotes, step.name)
 
     def take_out() -> None:
+        queue = switches_of(step.host.state).queue_of(step)
         queue.advance()  # what replaces it comes up first
         if queue.has_failed:
             raise HostError("the host still serves, since a switch failed", f"To stop it anyway: --limit {step.name}")
@@ -102,22 +94,17 @@ def switch_release(**arguments: Unpack[GlobalArguments]) -> Outcome:
     """Move the hosts to their planned releases: a canary first, then batches. One that does not come up goes back."""
     step = Step("Switch the release", arguments)
     _settle_records(step)
-    if step.is_target:
-        queue_of(step.host.state).expect(step)
     # pyinfra knows an operation by its line. On a line of its own, the drain would come before the others' installs.
-    return step.add(_switch, if_leaving=_take_out)
+    return switches_of(step.host.state).add(step, lambda: step.add(_switch, if_leaving=_take_out))
 
 
 def wait_for_services(**arguments: Unpack[GlobalArguments]) -> Outcome:
     """End only when every service answers. Otherwise fail at its deadline, with the end of its log."""
     step = Step("Wait until the services answer", arguments)
-    queue, deploy = queue_of(step.host.state), step.deploy
+    deploy = step.deploy
 
     def wait() -> None:
-        untried = queue.ready_to_wait(deploy.plan, step.name)
-        for name, failure in queue.take_unreported():
-            report_failure(step.host.state.inventory.get_host(name), failure)
-        for name in untried:
+        for name in switches_of(step.host.state).ready_to_wait(deploy.plan, step.name):
             wait_until_ready(deploy.remotes, deploy.changes(name).plan.services)
             traffic.put_back(deploy.remotes, deploy.plan[name].services)  # an interrupted deploy may have left it out
 

@@ -115,9 +115,11 @@ class HostStacks:
     def _services_stack(self, spec: Service, choice: Choice, is_classic: bool) -> StackPlan:
         """Take the stack that it runs in, the host's, or another service's. Failing those, it gets a new one."""
         needs = Needs.of(spec)
-        if self.own and is_classic and needs == Needs():
-            return self.own
         present, hosts = released_stack(self._snapshot, spec.name), self.own.id if self.own else None
+        if self.own and is_classic and needs == Needs():
+            # The host's stack becomes a build for GPUs with the first service that takes one.
+            stays = present != hosts and self.own.on_gpus and not takes_gpus([spec])
+            return (self._with_id(present, choice, [spec]) if stays else None) or self.own
         ids = [hosts, present] if is_classic else [present, hosts]
         if not choice.on_gpu and choice.suits_gpus:
             ids += {self._build(choice, needs, True, present).id} & self.by_id.keys()

@@ -70,9 +70,14 @@ class Switch(Move):
     def __init__(self, deploy: Deploy, name: str) -> None:
         super().__init__(deploy.remotes[name], deploy.plan[name], deploy.changes(name).starts)
         self.deploy, self.name = deploy, name
+        self.reloaded = [one for one in self.plan.services if one.name in deploy.changes(name).reloads]
+
+    @property
+    def verified(self) -> list[PlannedService]:
+        return [*self.services, *self.reloaded]
 
     def preflight(self, remotes: Mapping[str, Remote]) -> None:
-        readiness.preflight(remotes, self.services)
+        readiness.preflight(remotes, self.verified)
         self.health = readiness.health_or_failure(self.plan.services)
         self.release = self.deploy.release_for(self.name)
 

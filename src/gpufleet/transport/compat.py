@@ -18,6 +18,7 @@ import gevent
 import pyinfra
 from pyinfra.api import Config, Host, Inventory, State, StringCommand, output
 from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, ConnectorArguments, all_argument_meta, pop_global_arguments
+from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.operation import OperationMeta
 from pyinfra.connectors import util
@@ -189,7 +190,7 @@ def hide_interrupt_tracebacks() -> None:
 
 def connector_arguments(host: Host, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those global arguments that commands get. The given win over a @deploy's, the host's and the config's."""
-    arguments: dict[str, Any] = dict(pop_global_arguments(host.state, host, dict(given))[0])
+    arguments = effective_arguments(host, given)
     return {key: arguments[key] for key in CONNECTOR_ARGUMENT_KEYS if key in arguments}
 
 
@@ -281,16 +282,33 @@ class GlobalArguments(ConnectorArguments, total=False):
     _retry_delay: float
 
 
-def connector_overrides(host: Host, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments such as _sudo that an operation, or the @deploy around it, sets over the host's own."""
-    given: dict[str, Any] = dict(host.current_deploy_kwargs or {}) | dict(arguments)
-    return {key: given[key] for key in CONNECTOR_ARGUMENT_KEYS if key in given}
+def given_arguments(host: Host, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The global arguments that an operation, or the @deploy around it, sets over the host's own."""
+    return dict(host.current_deploy_kwargs or {}) | dict(arguments)
 
 
-def conditions_of(host: Host, arguments: Mapping[str, Any]) -> list[Callable[[], bool]]:
-    """The `_if` that an operation with those arguments would have."""
-    found = pop_global_arguments(host.state, host, dict(arguments))[0].get("_if")
-    return found if isinstance(found, list) else [found] if found else []
+def effective_arguments(host: Host, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """All that an operation with those would have, also from the host's data and the config."""
+    return dict(pop_global_arguments(host.state, host, dict(arguments))[0])
+
+
+class Call(PyinfraCommand):
+    """A command that calls a function, which tells whether it succeeded.
+
+    pyinfra's FunctionCommand would end it at a `_timeout` that is meant for one shell command.
+    """
+
+    def __init__(self, function: Callable[[], bool]) -> None:
+        super().__init__()
+        self.function = function
+
+    def execute(self, state: State, host: Host, connector_arguments: Any) -> bool:
+        return self.function()
+
+
+def place_of(outcome: Outcome) -> str:
+    """Names an operation's place in the deploy, which is the same for all hosts."""
+    return outcome._hash
 
 
 def operations_of(host: Host) -> list[Outcome]:
@@ -298,9 +316,10 @@ def operations_of(host: Host) -> list[Outcome]:
     return [operation.operation_meta for operation in host.state.ops[host].values()]
 
 
-def ignores_errors(host: Host) -> bool:
-    """Whether the operation that is running has `_ignore_errors`."""
-    return bool(host.current_op_global_arguments and host.current_op_global_arguments["_ignore_errors"])
+def ends_host(host: Host, place: str) -> bool:
+    """Whether the failure of that operation keeps the host from the rest of the deploy."""
+    operation = host.state.ops[host][place]
+    return not operation.global_arguments["_ignore_errors"] and not operation.parent_op_hash
 
 
 def is_executing(state: State) -> bool:

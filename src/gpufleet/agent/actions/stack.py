@@ -120,12 +120,12 @@ class _Builder:
 
     def restore(self, names: set[str], record: StackRecord) -> None:
         say(f"restoring {', '.join(sorted(names)) or 'site-packages'}")
-        flocked = [package for package in self.lock["pypi"] if package["name"] in names]
-        self.download(flocked)
-        strays = names - {package["name"] for package in flocked}
+        locked = [package for package in self.lock["pypi"] if package["name"] in names]
+        self.download(locked)
+        strays = names - {package["name"] for package in locked}
         if strays:
             run([self.folder / "bin/uv", "pip", "uninstall", "--", *sorted(strays)], 600, env=self.env)
-        self._install_packages(flocked)
+        self._install_packages(locked)
         for path in fingerprint.loose(site_packages(self.folder, self.lock["python"]), record):
             delete(path)
 
