@@ -12,10 +12,13 @@ It is commented out so that nothing connects to these made-up names.
 #             "ctl-01",
 #             {
 #                 "device": "cpu",
-#                 "fastchat_controller": {},
-#                 # Beyond loopback, the API needs a key. It is read on the control machine.
-#                 "fastchat_api": {"listen": "0.0.0.0", "api_key": {"env": "FLEET_API_KEY"}},
-#                 "fastchat_web": {},
+#                 # Under `serve`, a host gets only the stacks that its services need. The web UI needs torch.
+#                 "serve": [
+#                     {"kind": "fastchat_controller"},
+#                     # Beyond loopback, the API needs a key. It is read on the control machine.
+#                     {"kind": "fastchat_api", "listen": "0.0.0.0", "api_key": {"env": "FLEET_API_KEY"}},
+#                     {"kind": "fastchat_web"},
+#                 ],
 #             },
 #         ),
 #     ],

@@ -77,6 +77,13 @@ def test_a_reload_that_fails_rolls_back(host):
     assert (host.manager.events, [line.split()[0] for line in host.reloaded()]) == ([], ["bad", "one"])
 
 
+def test_a_service_that_no_longer_reloads_is_restarted_on_the_way_back(host):
+    good = host.switch(a="1", routes="bad, but a start reads it")
+    with pytest.raises(HostError, match=f"It is rolled back, and {good} answers again"):
+        host.switch(a="1", routes="bad")
+    assert host.manager.events == ["drain a", "stop a", "start a"]
+
+
 def test_a_release_that_does_not_come_up_is_rolled_back_with_the_old_secret(host, capsys):
     good = host.switch(a="1", b="1", secrets={"a": {"api_key": "old"}})
     with pytest.raises(HostError, match=f"It is rolled back, and {good} answers again"):

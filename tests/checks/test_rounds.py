@@ -34,7 +34,11 @@ def rounds(fleet, **options):
 
 def test_a_trial_that_runs_alone_shares_its_round_only_with_other_hosts(tmp_path):
     fleet = FakeFleet({"x": {"device": "cpu"}, "y": {"device": "cpu"}}, timed(tmp_path))
-    assert rounds(fleet) == [["x a", "x b", "y a", "y b"], ["x first", "y first"], ["x second", "y second"]]
+    assert rounds(fleet, only="site") == [
+        ["x a", "x b", "y a", "y b"],
+        ["x first", "y first"],
+        ["x second", "y second"],
+    ]
     fleet.results["x", "second"] = {"output": "3 s"}
     assert fleet.said("site.timed", limit=["x"]) == "pass: 3 s"
     assert rounds(fleet, only="host.disk") == []

@@ -108,6 +108,9 @@ def test_which_hosts_get_a_stack_of_their_own(data, expected):
         ("serve", [WORKER], "any", 'Make it a list of dicts, each with a "kind"'),
         ("serve", [{"kind": "site"}, {"path": "/"}], "any", "Make it a list"),
         ("serve", CONTROLLER, "any", "Make it a list"),
+        ("serve", ["fastchat_controller", "fastchat_api"], "any", "Make it a list"),
+        ("serve", {"fastchat_controller": {}}, "any", "Make it a list"),
+        ("serve", [{"type": "fastchat_controller"}], "any", "Make it a list"),
         ("serve", str([CONTROLLER]), "any", "write it as JSON"),
     ],
 )

@@ -18,7 +18,7 @@ def test_a_second_deploy_changes_and_restarts_nothing(fleet):
     pids, stamps = fleet.pids(), [host.sh(STAMPS) for host in fleet.hosts.values()]
     assert fleet.invoke("plan").stdout.count("no changes") == 3
     output = fleet.pyinfra("serve", "--debug").text
-    assert re.search(r"Grand total +12 +- +- +12", output), output
+    assert re.search(r"Grand total +15 +- +- +15", output), output
     assert [output.count(f"Running command on {name}:") for name in fleet.hosts] == [2, 2, 2]
     assert (fleet.pids(), [host.sh(STAMPS) for host in fleet.hosts.values()]) == (pids, stamps)
 

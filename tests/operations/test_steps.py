@@ -1,6 +1,7 @@
 """gpufleet's steps beside a user's own operations, under the real pyinfra on @local. Nothing is installed."""
 
 import getpass
+import socket
 
 import pytest
 
@@ -22,9 +23,9 @@ class Site(Workspace):
         self.source.mkdir()
         (self.source / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
         (self.source / "model.safetensors").write_bytes(header(w=("F32", 1, 4)) + bytes(4))
-        controller, worker = free_ports(2)
+        self.port, worker = free_ports(2)
         entry = {"device": "cpu", "prefix": str(folder / "prefix"), "user": getpass.getuser(), "stack": "tiny"}
-        entry |= {"fastchat_controller": {"port": controller}, "deepspeed_ops": []}
+        entry |= {"fastchat_controller": {"port": self.port}, "deepspeed_ops": []}
         entry["fastchat_workers"] = [{"name": "w", "model": str(self.weights), "port": worker}]
         write_small_stack(self.path, "tiny")
         self.write({"@local": entry})
@@ -74,6 +75,16 @@ def test_it_also_sees_what_one_broke(site):
 def test_a_step_takes_pyinfras_arguments(site, arguments, status):
     site.deploy(f"operations.refuse_unfit_host({arguments})", f"{site.touch})", status=status)
     assert site.mark.exists() == (status == 0)
+
+
+def test_a_switch_refuses_an_unfit_host_by_itself(site):
+    site.source.rename(site.weights)
+    with socket.create_server(("127.0.0.1", site.port)):
+        assert f"needs port {site.port}" in site.deploy("operations.switch_release()", status=1)
+
+
+def test_a_wait_names_the_services_that_are_not_deployed(site):
+    assert "w is not deployed" in site.deploy("operations.wait_for_services()", status=1)
 
 
 def test_no_step_runs_once_for_all(site):

@@ -1,4 +1,4 @@
-"""The layer for servers of the OpenAI API, by a toy engine and a toy front on it, against a server on loopback."""
+"""The layer for servers of the OpenAI API, by a mock engine and a mock front on it, against a server on loopback."""
 
 import json
 
@@ -15,24 +15,24 @@ from tests.fakes import FakeFleet, sized
 from tests.support import ROOT, http_server
 
 
-class Toy(OpenAIEngine):
-    kind = "toy"
+class Mock(OpenAIEngine):
+    kind = "mock"
     default_port = 9000
-    generate_check = "toy.generate"
+    generate_check = "mock.generate"
 
     def process(self, planned):
-        return Process(["toy", "--port", str(planned.port), "--key-file", str(self.key_file(planned))], {}, {})
+        return Process(["mock", "--port", str(planned.port), "--key-file", str(self.key_file(planned))], {}, {})
 
 
-class OtherToy(OpenAIEngine):
-    kind = "other_toy"
+class OtherMock(OpenAIEngine):
+    kind = "other_mock"
     default_port = 9000
     generate_check = "other.generate"
-    process = Toy.process
+    process = Mock.process
 
 
-class ToyFront(OpenAIFront):
-    kind = "toy_front"
+class MockFront(OpenAIFront):
+    kind = "mock_front"
     default_port = 8000
     generate_check = "front.routes"
     tasks = ("generate",)
@@ -81,17 +81,17 @@ class Server:
 
 @pytest.fixture
 def fleet_with(tmp_path):
-    """A workspace with a stack for the toys. Its checks are loaded anew, and so know them."""
-    toys = [Toy, OtherToy, ToyFront]
-    lock = json.loads((ROOT / "stacks/fastchat-light.lock.json").read_text()) | {"kinds": [toy.kind for toy in toys]}
+    """A workspace with a stack for the mocks. Its checks are loaded anew, and so know them."""
+    mocks = [Mock, OtherMock, MockFront]
+    lock = json.loads((ROOT / "stacks/fastchat-light.lock.json").read_text()) | {"kinds": [mock.kind for mock in mocks]}
     (tmp_path / "stacks").mkdir()
-    (tmp_path / "stacks/toys.lock.json").write_text(json.dumps(lock | {"name": "toys"}))
-    KINDS.extend(toys)
+    (tmp_path / "stacks/mocks.lock.json").write_text(json.dumps(lock | {"name": "mocks"}))
+    KINDS.extend(mocks)
     yield lambda hosts, **snapshot: FakeFleet(hosts, tmp_path, **snapshot)
-    del KINDS[-len(toys) :]
+    del KINDS[-len(mocks) :]
 
 
-def serving(kind="toy", **settings):
+def serving(kind="mock", **settings):
     return {"device": "cpu", "serve": [{"kind": kind, "name": "t", "model": "org/model"} | settings]}
 
 
@@ -100,8 +100,8 @@ def really(call):
 
 
 @pytest.fixture
-def toy(fleet_with):
-    """A fleet of one toy, whose trials are really made to the server."""
+def mock(fleet_with):
+    """A fleet of one mock, whose trials are really made to the server."""
 
     def at(url, managed=True, **settings):
         port = int(url.rpartition(":")[2])
@@ -116,25 +116,25 @@ def toy(fleet_with):
 @pytest.mark.parametrize(
     ("server", "check", "said"),
     [
-        (Server(), "toy.generate", "pass: t continued '11, 12, 13, 14, 15, 16,' with ' 17, 18'"),
+        (Server(), "mock.generate", "pass: t continued '11, 12, 13, 14, 15, 16,' with ' 17, 18'"),
         (Server(), "model.embeddings", "skip: t: its task is to generate"),
-        (Server(chunk("!!!!!!!!", "length") + DONE), "toy.generate", "fail: t answers with garbage"),
-        (Server(COUNTS), "toy.generate", "fail: t does not finish a stream: the stream ended with no [DONE]"),
+        (Server(chunk("!!!!!!!!", "length") + DONE), "mock.generate", "fail: t answers with garbage"),
+        (Server(COUNTS), "mock.generate", "fail: t does not finish a stream: the stream ended with no [DONE]"),
         (Server(vectors=VECTORS), "model.embeddings", "pass: t gives vectors of 2 values"),
-        (Server(vectors=VECTORS), "toy.generate", "skip: t: its task is to embed"),
+        (Server(vectors=VECTORS), "mock.generate", "skip: t: its task is to embed"),
         (Server(vectors=[[1, 1]] * 3), "model.embeddings", "fail: t gives wrong embeddings"),
     ],
 )
-def test_an_engine_is_judged_under_its_own_id_with_no_check_of_its_own(toy, server, check, said):
+def test_an_engine_is_judged_under_its_own_id_with_no_check_of_its_own(mock, server, check, said):
     with http_server(server) as url:
-        (found,) = [one for one in toy(url).findings(only="toy,model.embeddings") if one.check == check]
+        (found,) = [one for one in mock(url).findings(only="mock,model.embeddings") if one.check == check]
     assert f"{found.status}: {found.message}".startswith(said)
 
 
-def test_a_request_that_an_engine_does_not_take_is_a_failure_only_if_that_is_its_task(toy):
+def test_a_request_that_an_engine_does_not_take_is_a_failure_only_if_that_is_its_task(mock):
     with http_server(Server()) as url:
-        assert toy(url).said("model.embeddings").startswith("unknown: t does not embed, and its task is not known")
-        assert toy(url, task="embed").said("model.embeddings").startswith("fail: t gives no embeddings")
+        assert mock(url).said("model.embeddings").startswith("unknown: t does not embed, and its task is not known")
+        assert mock(url, task="embed").said("model.embeddings").startswith("fail: t gives no embeddings")
 
 
 @pytest.mark.parametrize(
@@ -142,15 +142,15 @@ def test_a_request_that_an_engine_does_not_take_is_a_failure_only_if_that_is_its
     [
         (Server(), None, None),
         (Server(vectors=VECTORS), None, None),
-        (Server(chunk("!!!!!!!!", "length") + DONE), 'add "toy.generate" to ignore_checks', 0),
+        (Server(chunk("!!!!!!!!", "length") + DONE), 'add "mock.generate" to ignore_checks', 0),
         (Server(chunk(" 17")), "does not finish a stream", 0),
         (Server(vectors=[[1, 1]] * 3), 'add "model.embeddings" to ignore_checks', 0),
         (Server(page=503), "HTTP 503", None),
     ],
 )
-def test_readiness_is_a_judged_answer(toy, server, words, patience):
+def test_readiness_is_a_judged_answer(mock, server, words, patience):
     with http_server(server) as url:
-        (service,) = toy(url).plan()["h"].services
+        (service,) = mock(url).plan()["h"].services
         (result,) = map(really, service.spec.readiness_probes(service))
     assert words in result["error"] if words else result["error"] is None
     assert result.get("patience") == patience
@@ -159,26 +159,26 @@ def test_readiness_is_a_judged_answer(toy, server, words, patience):
 def test_a_deployed_engine_is_healthy_on_its_own_stack(fleet_with):
     fleet = fleet_with({"h": serving(task="generate")}, models=sized())
     assert [one for one in fleet.findings(deep=True) if one.status not in ("pass", "skip")] == []
-    assert fleet.said("toy.generate").startswith("pass: ")
-    assert {stack.lock.name for stack in fleet.plan()["h"].stacks.values()} == {"toys"}
+    assert fleet.said("mock.generate").startswith("pass: ")
+    assert {stack.lock.name for stack in fleet.plan()["h"].stacks.values()} == {"mocks"}
 
 
 def test_an_ignored_check_waives_readiness_visibly(fleet_with):
-    plan = fleet_with({"h": serving(task="generate") | {"ignore_checks": ["toy.generate"]}}).plan()["h"]
+    plan = fleet_with({"h": serving(task="generate") | {"ignore_checks": ["mock.generate"]}}).plan()["h"]
     (service,) = plan.services
     assert [probe.action for probe in service.spec.readiness_probes(service)] == ["web.answers"]
-    assert [note.check for note in plan.notes] == ["toy.generate"]
+    assert [note.check for note in plan.notes] == ["mock.generate"]
 
 
-def test_the_key_is_sent_but_never_stored_and_another_program_does_not_get_it(toy, monkeypatch):
+def test_the_key_is_sent_but_never_stored_and_another_program_does_not_get_it(mock, monkeypatch):
     monkeypatch.setenv("KEY", "marker-key")
     keyed = {"api_key": {"env": "KEY"}, "task": "generate"}
     server, other = Server(key="marker-key"), Server(page=200)
     with http_server(server) as url, http_server(other) as other_url:
-        assert toy(url, managed=False, **keyed).said("toy.generate").startswith("pass: ")
-        assert toy(other_url, managed=False, **keyed).said("toy.generate").startswith("fail: ")
+        assert mock(url, managed=False, **keyed).said("mock.generate").startswith("pass: ")
+        assert mock(other_url, managed=False, **keyed).said("mock.generate").startswith("fail: ")
     assert ([post["model"] for post in server.posts], other.posts) == (["model"], [])
-    (service,) = toy(url, **keyed).plan()["h"].services
+    (service,) = mock(url, **keyed).plan()["h"].services
     (probe,) = service.spec.readiness_probes(service)
     assert probe.arguments["key"] == {"file": service.process.command[-1]}
     assert '"Authorization: Bearer $KEY"' in service.spec.example(service, "")[1]
@@ -194,8 +194,8 @@ def test_an_engine_beyond_loopback_needs_a_key(fleet_with):
 
 
 def test_a_front_finds_the_replicas_of_a_model_whatever_their_kinds_and_is_not_blamed_for_them(fleet_with):
-    front = {"device": "cpu", "serve": [{"kind": "toy_front", "name": "f"}]}
-    fleet = fleet_with({"edge": front, "a": serving(task="generate"), "b": serving("other_toy", task="generate")})
+    front = {"device": "cpu", "serve": [{"kind": "mock_front", "name": "f"}]}
+    fleet = fleet_with({"edge": front, "a": serving(task="generate"), "b": serving("other_mock", task="generate")})
     replicas = models_behind(fleet.plan()["edge"].services[0])["model"]
     assert [(one.url, one.spec.pools(one)) for one in replicas] == [
         ("http://192.0.2.2:9000", ["t", "model"]),
@@ -203,7 +203,7 @@ def test_a_front_finds_the_replicas_of_a_model_whatever_their_kinds_and_is_not_b
     ]
     assert fleet.said("front.routes", limit=["edge"]) == "pass: f streams model to a proper end"
     fleet.results["b", "t", "generate"] = {"error": "it broke off"}
-    fleet.only_fault("fail", "b", "other.generate", only="front,toy,other")
+    fleet.only_fault("fail", "b", "other.generate", only="front,mock,other")
     assert ("edge", "f", "generate model") not in fleet.calls
 
 

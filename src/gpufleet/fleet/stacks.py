@@ -96,7 +96,7 @@ def _unsuited(locks: Locks, host: FleetHost) -> Iterator[InventoryIssue]:
         fix = (
             f"Name one that does: {', '.join(able)}."
             if able
-            else f'Write a recipe with kinds = ["{spec.kind}"], and run `invoke lock`.'
+            else f'Write stacks/NAME.toml with kinds = ["{spec.kind}"], and run `invoke lock --stack NAME`.'
         )
         if candidates:
             message = f"the stack {candidates[0].name} does not run {spec.kind}, the kind of {spec.name}"

@@ -9,6 +9,7 @@ from gpufleet.operations.operation import Step, Work, warn
 from gpufleet.operations.pyinfra_adapter import switches_of
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STOP_SECONDS
+from gpufleet.rollout.deploy import Unfit
 from gpufleet.rollout.driver import Driver
 from gpufleet.rollout.install import release_without_services
 from gpufleet.rollout.maintenance import is_in_service, snapshot_of_leaving, withdraw
@@ -72,6 +73,8 @@ def install_models(**arguments: Unpack[GlobalArguments]) -> Outcome:
 
 def _switch(step: Step) -> Work | None:
     step.deploy.fleet.service_secrets(step.name)  # a missing one stops the deploy before it begins
+    if problems := step.changes.switch_refusals():  # also in a file without refuse_unfit_host
+        raise Unfit(problems)
     due = step.changes.release_is_due or step.changes.firewall_is_due
     return (lambda: switches_of(step.host.state).queue_of(step).switch(step)) if due else None
 

@@ -245,6 +245,14 @@ class Changes:
             found += self._short_of_disk("the stack and the models need", sizes)
         if self.release_is_due and not any(problem.check == "host.disk" for problem in found):
             found += self._short_of_disk("the new release and the way back need", [SWITCH_BYTES, 0])
+        return list(dict.fromkeys([*found, *self.switch_refusals()]))
+
+    def switch_refusals(self) -> list[PlanProblem]:
+        """Those of the refusals that keep services from being touched, whatever is installed by then."""
+        if self.snapshot.state.refusal:
+            return list(self.stack_refusals())
+        found = [*quarantined(self.plan.host.name, self.snapshot), *self.plan.problems]
+        found += firewall_problems(self.plan, self.snapshot)
         found += [problem for problem, stops in mistaken_keys(self.plan.host, self.removals) if stops]
         for service in self.plan.services:
             prefix, entry = self.snapshot.state.units.get(service.name), self.plan.released(service)

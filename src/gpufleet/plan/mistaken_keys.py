@@ -34,6 +34,11 @@ def _names_a_model(entry: dict[str, Any]) -> bool:
     return bool(is_named or re.fullmatch(r"[\w.-]*(/[\w.-]+)+", str(entry.get("model"))))
 
 
+def _mentions_a_kind(value: object) -> bool:
+    """Anywhere in it, as in ["fastchat_api"], {"fastchat_api": {}} or [{"type": "fastchat_api"}]."""
+    return not {*kinds_by_name(), *BY_KEY}.isdisjoint(re.findall(r"\w+", str(value)))
+
+
 def _meant(key: str, entries: list[dict[str, Any]]) -> str | None:
     """The key that it most likely stands for, if its value looks like services."""
     has_model = any(map(_names_a_model, entries))
@@ -72,6 +77,8 @@ def mistaken_keys(host: FleetHost, removals: Collection[str] = ()) -> Iterator[t
         entries = [one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, dict)]
         if key == SERVE and is_unparsed_service_list(value):
             fix, lost = "Give a list, not text. After --data, write it as JSON.", sorted(removals)
+        elif key == SERVE and _mentions_a_kind(value):
+            fix, lost = _fix(key, SERVE), sorted(removals)
         elif entries and (meant := _meant(key, entries)):
             fix = _fix(key, meant)
             lost = sorted(removals if key == SERVE else _names(entries, meant) & set(removals))

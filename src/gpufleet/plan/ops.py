@@ -57,7 +57,7 @@ def lacking(stack: StackPlan, spec: Service) -> Iterator[PlanProblem]:
     """Yield what a service needs, and its stack cannot have."""
     lock, ops = stack.lock, Needs.of(spec).ops
     if (spec.extra and spec.extra not in lock.extras) or (ops and not lock.deepspeed_ops):
-        fix = "Derive the stack from a built-in one, and run `invoke lock`."
+        fix = "Derive the stack from a built-in one, and run `invoke lock --stack NAME`."
         yield PlanProblem("stack.packages", f"{lock.name} lacks the packages that {spec.name} needs", fix)
     elif ops and stack.omitted_ops:
         message = f"{spec.name} needs {', '.join(sorted(ops))}, and {lock.name} has no nvcc to build them"

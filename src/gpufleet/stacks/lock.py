@@ -156,7 +156,9 @@ def read_lock(path: Path) -> Lockfile:
     except HostError as failure:
         raise UsageError(str(failure)) from None
     except ValidationError as error:
-        raise UsageError(f"{describe_errors(path, error)}\n  fix: Make it again with `invoke lock`.") from None
+        raise UsageError(
+            f"{describe_errors(path, error)}\n  fix: Make it again with `invoke lock --stack NAME`."
+        ) from None
 
 
 def load_locks(workspace: Path) -> dict[str, Lockfile]:

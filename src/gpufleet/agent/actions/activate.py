@@ -77,7 +77,9 @@ class Switch:
         release, folder = self.release, self.layout.releases / self.release["id"]
         for stack in history.stacks_of(release):
             if not (self.layout.stacks / stack / RECORD).exists():
-                raise HostError(f"the stack {stack} is not on the host", "Deploy again.")
+                raise HostError(
+                    f"the stack {stack} is not on the host", "Deploy again, with install_stack() before the switch."
+                )
         self._draft(None, folder / RELEASE, records.RELEASE.text(release, 2 if "stacks" in release else 1))
         for service in release["services"]:
             for name, text in service["files"].items():

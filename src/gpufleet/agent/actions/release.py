@@ -32,7 +32,14 @@ def _come_back(layout: Layout, release: Release, secrets: Secrets, covered: list
     try:
         switch = Switch(layout, release, history.health_or_default(layout, release), secrets)
         switch.stage(going_back=True)
-        switch.run(covered, give_up_early=False)
+        try:
+            switch.run(covered, give_up_early=False)
+        except HostError:
+            if not switch.reloads:
+                raise
+            again = Restart(layout, release, list(switch.reloads))  # the bad files may have broken what reloads them
+            again.stage(going_back=True)
+            again.run(covered, give_up_early=False)
     except Exception as error:
         failure, seen = _as_failure(error), services.observe(layout)
         down = [one["name"] for one in release["services"] if one["name"] not in seen or not seen[one["name"]]["pid"]]

@@ -34,9 +34,7 @@ class Unready(HostError):
         self.names = list(verdicts)
 
 
-def _log_of(layout: Layout, name: str, seen: SeenService | None) -> str:
-    if seen is None:
-        return ""
+def _log_of(layout: Layout, name: str, seen: SeenService) -> str:
     return services.manager(layout, seen["manager"]).log(name, LINES_READ)
 
 
@@ -50,11 +48,13 @@ def _verdict(
     elapsed: float,
 ) -> str | None:
     """Why to wait no longer."""
-    if seen and crashes >= CRASHES_TO_GIVE_UP:
+    if seen is None:
+        return "is not deployed"
+    if crashes >= CRASHES_TO_GIVE_UP:
         return f"keeps exiting ({seen['exits'][-1]})"
     if result.get("patience") == 0:
         return f"fails its trial: {result['error']}"
-    if not seen or seen["state"] == "stopped" or elapsed >= result.get("patience", math.inf):
+    if seen["state"] == "stopped" or elapsed >= result.get("patience", math.inf):
         return f"does not answer: {result['error']}"
     if elapsed > service["start_timeout"]:
         return f"does not answer after {service['start_timeout']} s (`start_timeout`): {result['error']}"
@@ -98,7 +98,7 @@ def wait(layout: Layout, wanted: Health, give_up_early: bool = False) -> None:
             verdict = _verdict(layout, name, service, seen, result, exits - crashes_before.get(name, 0), elapsed)
             if verdict:
                 del pending[name]
-                verdicts[name] = f"{verdict}. {_excerpt(_log_of(layout, name, seen))}"
+                verdicts[name] = f"{verdict}. {_excerpt(_log_of(layout, name, seen))}" if seen else verdict
             elif report:
                 say(f"waiting for {name} ({elapsed:.0f} s): {result['error']}")
         if report:

@@ -9,10 +9,14 @@ from gpufleet.snapshot.hardware import Gpu
 
 @dataclass(frozen=True)
 class Reload:
-    """Files that a running service reads again when `command` runs, as its user and with $MAINPID set."""
+    """Files that a running service reads again when `command` runs, as its user and with $MAINPID set.
+
+    The readiness probes follow at once. So the command must return only when the service uses the new files, and must
+    fail if it rejects them. A bare signal does neither.
+    """
 
     files: dict[str, str]
-    command: tuple[str, ...] = ("/bin/sh", "-c", 'kill -HUP "$MAINPID"')
+    command: tuple[str, ...]
 
 
 @dataclass(frozen=True)
