@@ -20,6 +20,8 @@ from gpufleet.transport import leases
 from tests.fakes import FakeFleet, fleet_of
 
 LAST = ("a", "b", "ctl")
+# The hosts whose API an operation of the deploy has stopped.
+STOPPED = set()
 
 
 def entries(order, changed):
@@ -30,6 +32,7 @@ def entries(order, changed):
 
 def play(body, order=("ctl", "a", "b"), unchanged=(), errors=None, data=None, seconds=0, **mode):
     seen = {"switched": [], "examined": [], "environments": {}, "status": 0}
+    STOPPED.clear()
     wanted = entries(order, set(order) - set(unchanged))
     old, new = FakeFleet(entries(order, ())), FakeFleet(wanted)
 
@@ -55,6 +58,8 @@ def play(body, order=("ctl", "a", "b"), unchanged=(), errors=None, data=None, se
 
     def collect(fleet, remotes, names, chosen):
         seen["examined"].append(list(names))
+        for name in STOPPED:
+            old.stop(name, "fastchat-api")
         return {name: (new if name in seen["switched"] else old).snapshots[name] for name in names}, {}
 
     deploy_context.Remote = operation.Remote = Remote
@@ -100,6 +105,12 @@ def after(function, on=LAST, **arguments):
     return body
 
 
+def undone_afterwards(host):
+    outcome = after(lambda host: None, on=[])(host)
+    python.call(function=lambda: STOPPED.add(host.name))
+    return outcome
+
+
 def main():
     leases.hold = deploy.learn_sizes = lambda *_: None
     deploy.collect_replicas = lambda *_: {}
@@ -116,10 +127,13 @@ def main():
             lambda host: after(lambda host: None, _if=lambda: host.name != "ctl")(host), **serial
         ),
         "serial, and a switch that was put off fails": play(after(lambda host: None), errors=broken, **serial),
-        "the same, ignoring errors": play(after(lambda host: None, _ignore_errors=True), errors=broken, **serial),
+        "serial, and a switch that was put off fails, ignoring errors": play(
+            after(lambda host: None, _ignore_errors=True), errors=broken, **serial
+        ),
         "no wait, and the controller fails earlier": play(
             after(lambda host: host.name == "ctl" and (gevent.sleep(0.2), 1 / 0)), no_wait=True
         ),
+        "serial, and an operation after the switch undoes it": play(undone_afterwards, unchanged=["ctl"], serial=True),
         "a crash": play(plain, errors={"a": KeyError("surprise")}),
         "another operation changes a and b": play(after(lambda host: None, on=["a", "b"])),
         "retries and an environment": play(lambda host: plain(host, _retries=1, _env={"WHO": host.name})),

@@ -30,7 +30,8 @@ def seen():
         ("serial, and the controller last and unchanged", ["a", "b"], []),
         ("serial, and the controller last and not chosen", ["a", "b"], []),
         ("serial, and a switch that was put off fails", ["ctl", "a"], ["a", "b"]),
-        ("the same, ignoring errors", ["ctl", "a"], []),
+        ("serial, and an operation after the switch undoes it", ["a", "b"], []),
+        ("serial, and a switch that was put off fails, ignoring errors", ["ctl", "a"], []),
         ("no wait, and the controller fails earlier", ["a", "b"], ["ctl"]),
     ],
 )

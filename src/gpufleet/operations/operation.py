@@ -48,6 +48,7 @@ class Step:
         self.conditions: list[Callable[[], bool]] = [cache(one) for one in conditions]
         self.ignores_errors: bool = effective["_ignore_errors"]
         self.arguments = {"name": title, **arguments, "_if": self.conditions}
+        self._outcome: compat.Outcome | None = None
 
     @property
     def is_examined(self) -> bool:
@@ -62,6 +63,10 @@ class Step:
     def has_work(self) -> bool:
         """As far as is known yet."""
         return callable(self._decision)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self._outcome and self._outcome.is_complete())
 
     def leased(self, work: Work) -> Work:
         """That work, under the host's lease."""
@@ -86,7 +91,7 @@ class Step:
         self._decision, self._basis = self._decided(), self.deploy.examinations[self.name]
         if isinstance(self._decision, HostError):
             self._refuse_early(self._decision)
-        outcome = _operation(step=self, **self.arguments)
+        outcome = self._outcome = _operation(step=self, **self.arguments)
         if planned:
             self.context.planned.add(outcome)
         return outcome

@@ -80,6 +80,8 @@ class SwitchQueue:
             if name not in out and not waited_for(one.deploy.plan, name) & coming
         ]
         steps = [self._steps.pop(name) for name in names]
+        # One that has passed with nothing to do stays so, whatever its later operations change.
+        steps = [one for one in steps if one.name in self._put_off or not one.is_over]
         wanted = [one for one in steps if all(compat.holds_for(one.host, test) for test in one.conditions)]
         return {one.name: one for one in wanted if callable(one.decision())}
 
