@@ -132,9 +132,9 @@ class Remote:
 
         return called
 
-    def log(self, message: str, warn: bool = False) -> None:
+    def log(self, message: str) -> None:
         """Show a line beside the host's name."""
-        compat.echo(self.host, message, "yellow" if warn else None)
+        compat.echo(self.host, message)
 
     def upload(self, source: Path, target: Path) -> None:
         """Copy a file to the host as the login user: with _sudo, pyinfra would pass each file through /tmp."""
