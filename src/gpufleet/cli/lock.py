@@ -62,9 +62,9 @@ def _derive(name: str | None, base: str | None, add: str | None, recipes: Mappin
         fix = "invoke lock --stack mine --base cu130 --add 'einops transformers==4.55.4'"
         raise UsageError(f"a new stack needs a base, and a name of letters, digits and _.-\n  fix: {fix}")
     path = workspace / "stacks" / f"{name}.toml"
-    if path.exists():
-        raise UsageError(f"stacks/{name}.toml exists already\n  fix: Edit it, then: invoke lock --stack {name}")
     text = derived_text(name, base, (add or "").split())
+    if path.exists() and recipe_text(path) != text:
+        raise UsageError(f"stacks/{name}.toml exists already\n  fix: Edit it, then: invoke lock --stack {name}")
     _write_lock(path, text, recipes, workspace)
     write_text(path, text)
     print(f'Wrote stacks/{name}.toml. Give hosts or services "stack": "{name}".')

@@ -4,11 +4,12 @@ import argparse
 from collections.abc import Iterator
 
 from gpufleet.services.memory import Storage
-from gpufleet.services.obstacles import CAUSAL, Obstacle, own_stack
+from gpufleet.services.obstacles import CAUSAL, Obstacle
 from gpufleet.services.quantization import PLAIN, lacking, why_unpacked
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.lock import Lockfile
+from gpufleet.stacks.mending import lock_line
 
 # Before it, the cache that a model makes for itself keeps every token, whatever the model's window.
 WINDOWS_FROM = "4.56"
@@ -44,7 +45,7 @@ def of_loader(given: argparse.Namespace, lock: Lockfile) -> Iterator[Obstacle]:
         ("--cpu-offloading", given.cpu_offloading and given.load_8bit, "bitsandbytes"),
     ):
         if chosen and lacking(lock, (package,)):
-            fix = f"Take it out of args, or make a stack that has it: {own_stack(lock, package)}"
+            fix = f"Take it out of args, or make a stack that has it. {lock_line(lock, [package])}"
             yield Obstacle(f"{flag} needs {package}, and {lock.name} lacks that", fix)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.lock import Lockfile
+from gpufleet.stacks.mending import lock_line
 
 CAUSAL, SEQ2SEQ = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
 # FastChat loads an encoder with a decoder only if the model's name has one of these.
@@ -17,10 +18,6 @@ class Obstacle:
     fix: str
     refuses: bool = True
     """Otherwise it is a note: the model may load, and the deploy judges its answers."""
-
-
-def own_stack(lock: Lockfile, packages: str) -> str:
-    return f'invoke lock --stack NAME --base {lock.name} --add "{packages}", and set "stack": "NAME".'
 
 
 def uncatalogued(lock: Lockfile, what: str) -> Obstacle:
@@ -63,7 +60,7 @@ def of_architecture(size: ModelSize, lock: Lockfile, auto_class: str, *, runs_ow
         )
         yield Obstacle(
             f"{transformers} of {lock.name} does not know the architecture {size.family}, and {code}",
-            f"Serve another model, or take a transformers that knows it: {own_stack(lock, 'transformers==VERSION')}",
+            f"Serve another model, or take a transformers that knows it. {lock_line(lock, ['transformers==VERSION'])}",
         )
     elif False in answers:
         yield _lacks_class(size.family, lock, auto_class)

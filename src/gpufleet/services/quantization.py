@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
-from gpufleet.services.obstacles import Obstacle, own_stack, uncatalogued
+from gpufleet.services.obstacles import Obstacle, uncatalogued
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.cuda import dotted
 from gpufleet.stacks.lock import Lockfile
+from gpufleet.stacks.mending import lock_line
 
 ANY_GPU = (1, 0)
 PLAIN = "Serve the model that it was made from"
@@ -133,7 +134,7 @@ def obstacles(size: ModelSize, lock: Lockfile, gpus: list[Gpu]) -> Iterator[Obst
         yield Obstacle(message, f"{PLAIN}.", refuses=name in METHODS or not size.own_classes)
     elif absent and not method.unpacks_instead:
         message = f"its weights are in {name}, which needs {' and '.join(absent)}, and {lock.name} lacks that"
-        yield Obstacle(message, f"{PLAIN}, or make a stack that has it: {own_stack(lock, ' '.join(absent))}")
+        yield Obstacle(message, f"{PLAIN}, or make a stack that has it. {lock_line(lock, absent)}")
     elif known is None:
         yield uncatalogued(lock, f"the quantization {name}")
     elif name == "mxfp4" and not why_unpacked(size, lock, gpus):
