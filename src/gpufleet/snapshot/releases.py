@@ -23,6 +23,7 @@ class SeenService(Reading):
     digest: str | None
     loaded: str | None = None
     outdated: bool = False
+    drain_timeout: float | None = None
     files: dict[str, str | None]
     compared_secrets: list[str] = []
     stale_secrets: list[str]

@@ -46,6 +46,10 @@ class Switch:
         self.wanted = {service["name"]: service for service in release["services"]}
         self.before = history.services(layout)
         self.running_health = {**health, **history.health_of(layout.current)}
+        for name, one in health.items():  # it is reached as it runs, and waited for as long as is asked now
+            asked, running = one.get("drain"), self.running_health[name].get("drain")
+            if asked and running:
+                running["timeout"] = asked["timeout"]
         self.seen = services.observe(layout, secrets)
         for name, seen in self.seen.items():
             # The files seen are the current release's, which this one never ran with.

@@ -31,11 +31,13 @@ def last_start(layout: Layout, name: str) -> Started:
 def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenService]:
     """Every service that either manager holds for this prefix. `secrets` has values to compare with the stored."""
     found: dict[str, SeenService] = {}
+    health = history.health_of(layout.current)
     for holder in (manager(layout, name) for name in MANAGERS):
         for name, seen in holder.observe().items():
             configured = seen.get("configured_env")
             wanted = (secrets or {}).get(name, {})
             started = last_start(layout, name)
+            drain = health[name].get("drain") if name in health else None
             found[name] = {
                 "state": seen["state"],
                 "pid": seen["pid"],
@@ -50,6 +52,7 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
                 "digest": started["digest"],
                 "loaded": started.get("loaded"),
                 "outdated": started.get("outdated", False),
+                "drain_timeout": drain.get("timeout") if isinstance(drain, dict) else None,
                 "files": {
                     path.name: read_text(path) for path in layout.service_files(name).glob("[!.]*") if path.is_file()
                 },

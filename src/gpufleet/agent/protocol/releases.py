@@ -121,6 +121,7 @@ class SeenService(TypedDict):
     digest: str | None
     loaded: str | None
     outdated: bool
+    drain_timeout: float | None
     files: dict[str, str | None]
     compared_secrets: list[str]
     stale_secrets: list[str]
