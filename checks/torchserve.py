@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from gpufleet.agent.protocol.results import ServedModel
 from gpufleet.services.base import PlannedService
 from gpufleet.services.torchserve import EXAMINATION, JAVA, SNAPSHOTS, TorchServe
+from gpufleet.services.torchserve_models import Model
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 
 LEAST_JAVA = 17
@@ -24,7 +26,7 @@ def java_is_new_enough(host: Host, service: PlannedService[TorchServe]) -> Itera
 
 @check("torchserve.token", services=TorchServe, needs=["service.running"])
 def key_works(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
-    """TorchServe asks for a key, and accepts the one in its key file.
+    """TorchServe asks for a key, and accepts the one in its key file, which is its `api_key` if it has one.
 
     An expired key is renewed, with a warning.
     """
@@ -39,12 +41,23 @@ def key_works(host: Host, service: PlannedService[TorchServe]) -> Iterator[Findi
     elif result["key_refused"] and not service.managed and not (service.listener and service.listener.cwd):
         yield unknown(f"{service.name}: {result['key_refused']}", fix="Validate as root, or as its user.")
     elif result["key_refused"]:
-        yield fail(f"{service.name}: {result['key_refused']}", fix=f"A start makes new keys: {host.restart(service)}")
+        yield fail(
+            f"{service.name}: {result['key_refused']}",
+            fix=f"A start reads its key file, or makes one: {host.restart(service)}",
+        )
+    elif result.get("replaced"):
+        message = (
+            f"{service.name} no longer takes its api_key: its inference key was renewed through its management API"
+        )
+        yield fail(message, fix=f"A start gives it that key again: {host.restart(service)}")
     elif result["open"]:
         yield warn(f"{service.name} answers without a key", fix="Start it without --disable-token-auth.")
     elif result["renewed"]:
         message = f"{service.name}: its {' and '.join(result['renewed'])} key had expired, and was renewed"
-        yield warn(message, fix=f"Raise token_expiration_min, and give clients the new key: {print_key}")
+        key = (
+            "`properties.token_expiration_min`" if service.managed else "token_expiration_min in its config.properties"
+        )
+        yield warn(message, fix=f"Raise {key}, and give clients the new key: {print_key}")
     else:
         yield ok(f"{service.name} requires a key, and accepts its own")
 
@@ -60,6 +73,8 @@ def config_is_not_overridden(host: Host, service: PlannedService[TorchServe]) ->
     listing = None if config or "-ncs" in jvm.command else host.result(service, SNAPSHOTS)
     snapshots = listing.get("files", []) if listing else []
     fix = "Start it with --ts-config FILE and --ncs, and without TS_CONFIG_FILE."
+    if service.managed:
+        fix = f"Take TS_CONFIG_FILE out of what its service manager gives it, then: {host.restart(service)}"
     if config and (config.endswith(".cfg") or (service.managed and config != f"{service.files}/config.properties")):
         yield fail(f"{service.name} takes its settings from {config}", fix)
     elif any(name.endswith("-shutdown.cfg") for name in snapshots) or len(snapshots) > 1:
@@ -76,9 +91,18 @@ def _not_renewed(service: PlannedService, refusal: str | None) -> Finding:
     return skip(f"{service.name}: {refusal}, and the inventory ignores torchserve.token, which would renew it")
 
 
+def _differences(asked: Model, served: ServedModel) -> Iterator[str]:
+    count, bounds = len(served["workers"]), asked.worker_bounds
+    if not bounds.least <= count <= bounds.most:
+        yield f"{count} workers, not the inventory's {bounds}"
+    for key, value in served.get("settings", {}).items():
+        if asked.config.get(key, value) != value:
+            yield f"{key} {value}, not the inventory's {asked.config[key]}"
+
+
 @check("torchserve.workers", reads_log=True, services=TorchServe, needs=["torchserve.token"])
 def workers_are_ready(host: Host, service: PlannedService[TorchServe]) -> Iterator[Finding]:
-    """Every planned worker of every model is READY.
+    """Every planned worker of every model is READY, and the model has the inventory's `workers` and `config`.
 
     `/ping` is not trusted: it says Healthy with no working model.
     """
@@ -92,10 +116,12 @@ def workers_are_ready(host: Host, service: PlannedService[TorchServe]) -> Iterat
         yield unknown(f"{service.name}: its models cannot be listed without a key")
     for name, model in result.get("models", {}).items():
         ready, wanted = model["workers"].count("READY"), max(1, model["wanted"])
-        asked = service.spec.models[name].workers
-        if ready >= wanted and asked not in (None, wanted):
-            message = f"{service.name}: {name} is set to {wanted} workers, not the inventory's {asked}"
-            yield warn(message, fix="An archive's own minWorkers wins. Change that, or remove workers.")
+        if ready >= wanted and (differences := list(_differences(service.spec.models[name], model))):
+            if cause := host.fault(service, "service.config"):
+                yield blocked(cause)
+                continue
+            fix = host.restart(service) if service.managed else "start TorchServe with those settings."
+            yield warn(f"{service.name}: {name} has {'; '.join(differences)}", f"Correct the inventory. Or: {fix}")
         elif ready >= wanted:
             yield ok(f"{service.name}: {ready} of {wanted} workers of {name} are READY")
         elif cause := host.gpu_fault(service) or host.fault(

@@ -183,6 +183,7 @@ def test_the_trials_that_releases_store_keep_their_arguments():
         "fastchat.reaches_controller": "url",
         "fastchat.joined": "url controller_url",
         "draining.worker": "url controller_url flag",
+        "draining.torchserve": "management key_file",
         "web.answers": "url statuses",
         "torchserve.ready": "url samples management key_file",
         "mii.generate": "url prompt",

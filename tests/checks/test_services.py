@@ -164,9 +164,31 @@ def test_a_snapshot_that_overrides_the_config(fake):
     fake.only_fault("fail", "two", "torchserve.snapshot")
 
 
-def test_an_archive_with_its_own_worker_count_is_a_warning(fake):
-    fake.hosts["two"]["torchserve"][0]["models"] = {"m": TORCHSERVE["models"]["m"] | {"workers": 2}}
-    assert "minWorkers wins" in FakeFleet(fake.hosts).only_fault("warn", "two", "torchserve.workers")
+@pytest.mark.parametrize(
+    ("keys", "count", "words"),
+    [
+        ({"workers": [2, 3]}, 2, None),
+        ({"workers": [2, 3]}, 3, None),
+        ({"workers": [2, 3]}, 4, "4 workers, not the inventory's 2 to 3"),
+        ({"workers": 2}, 1, "1 workers, not the inventory's 2"),
+        ({"config": {"batchSize": 4}}, 1, None),
+        ({"config": {"batchSize": 8}}, 1, "batchSize 4, not the inventory's 8"),
+    ],
+)
+def test_a_model_that_torchserve_runs_otherwise_than_the_inventory_says_is_a_warning(fake, keys, count, words):
+    fake.hosts["two"]["torchserve"][0]["models"] = {"m": TORCHSERVE["models"]["m"] | keys}
+    fake = FakeFleet(fake.hosts)
+    served = {"registered": True, "wanted": count, "workers": ["READY"] * count, "settings": {"batchSize": 4}}
+    fake.results["two", "ts", "examination"] = {"models": {"m": served | {"prediction": {"error": None}}}}
+    if words:
+        assert words in fake.only_fault("warn", "two", "torchserve.workers")
+    else:
+        assert f"pass: ts: {count} of {count} workers of m are READY" in fake.said("torchserve.workers")
+
+
+def test_a_torchserve_that_has_lost_its_api_key_fails(fake):
+    fake.results["two", "ts", "examination"] = {"replaced": True}
+    assert "invoke restart" in fake.only_fault("fail", "two", "torchserve.token")
 
 
 def test_a_port_that_is_not_deployed_yet_says_to_deploy(fake):

@@ -191,6 +191,7 @@ def test_new_releases_store_the_names_and_arguments_that_earlier_ones_do(fleet):
         ("fastchat_gates.worker", "controller_url flag samples url"),
         ("fastchat_gates.api", "controller_url key models url"),
         ("draining.worker", "controller_url flag url"),
+        ("draining.torchserve", "key_file management"),
         ("web.answers", "statuses url"),
         ("torchserve.ready", "key_file management samples url"),
         ("mii.ready", "expect prompt url"),

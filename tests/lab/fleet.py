@@ -37,13 +37,16 @@ def handle(requests, context):
 """
 
 
-def write_echo_archive(path, handler=ECHO_HANDLER, yaml=None):
+def write_echo_archive(path, handler=ECHO_HANDLER, yaml=None, requirements=None):
     model = {"modelName": "other-name", "modelVersion": "2.5", "handler": "echo.py"}
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("echo.py", handler)
         if yaml:
             archive.writestr("own.yaml", yaml)
             model["configFile"] = "own.yaml"
+        if requirements:
+            archive.writestr("requirements.txt", requirements)
+            model["requirementsFile"] = "requirements.txt"
         archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": model}))
 
 

@@ -39,11 +39,13 @@ def test_it_is_validated_upgraded_and_rolled_back(tmp_path, store):
 
         del site.workspace.env["PYTHONPATH"]
         assert_serves()
+        key = site.invoke("key").stdout
         entry["fastchat_api"]["env"] = {"NOTE": "new"}
         site.workspace.write({"h": entry})
         output = site.pyinfra("serve", "-y").text
         assert ("starting fastchat-api" in output, "installing" in output) == (True, False)
         site.assert_healthy()
+        assert ("starting echo" in output, site.invoke("key").stdout) == (True, key)
 
         del entry["fastchat_api"]["env"]
         site.workspace.write({"h": entry})

@@ -3,6 +3,8 @@ import json
 import pytest
 import yaml
 
+from gpufleet.errors import UsageError
+from gpufleet.plan.batches import Schedule
 from gpufleet.plan.build import make_plan
 from gpufleet.services.rendering import java_property
 from tests.fakes import TORCHSERVE, FakeFleet, bare, driver, fleet_of, plan_of, sized
@@ -128,3 +130,24 @@ def test_models_with_few_workers_are_spread_over_the_gpus():
 def test_torchrun_alone_makes_an_archive_parallel(tmp_path):
     write_echo_archive(tmp_path / "p.mar", yaml="parallelType: tp\ntorchrun: {OMP_NUMBER_THREADS: 2}\n")
     assert seated({"p": {"archive": "p.mar"}}, tmp_path, [4, 5]) == (None, 6, {"p": ([4, 5], 2)})
+
+
+def test_no_batch_takes_every_host_of_a_model():
+    fake = FakeFleet({name: {"device": "cpu", "rollout_batch": "100%", "torchserve": [TORCHSERVE]} for name in "ab"})
+    schedule = Schedule(fake.plan(), ["a", "b"], one_change=False)
+    assert [batch for _, batch in schedule.batches(["a", "b"])] == [["a"], ["b"]]
+
+
+def test_a_new_drain_timeout_is_recorded_without_a_restart():
+    fake = FakeFleet({"h": {"device": "cpu", "torchserve": [dict(TORCHSERVE)]}})
+    fake.snapshots["h"].services["ts"].drain_timeout = 120
+    assert not fake.changes("h").release_is_due
+    fake.hosts["h"]["torchserve"][0]["drain_timeout"] = 900
+    assert (fake.changes("h").release_is_due, fake.changes("h").starts) == (True, {})
+
+
+def test_the_inventorys_key_is_not_renewed():
+    (service,) = plan_of({"device": "cpu", "torchserve": [TORCHSERVE | {"api_key": {"env": "KEY"}}]}).services
+    assert service.spec.key_trial(service, "management", renew=True).arguments["renew"]
+    with pytest.raises(UsageError, match="Change that secret"):
+        service.spec.key_trial(service, "inference", renew=True)

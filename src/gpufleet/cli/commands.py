@@ -98,7 +98,12 @@ COMMANDS = (
     Command(
         "key",
         "Print the key of a TorchServe instance.",
-        (*HOSTS, SERVICE, Option("kind", "which of its keys", "inference", ("inference", "management"))),
+        (
+            *HOSTS,
+            SERVICE,
+            Option("kind", "which of its keys", "inference", ("inference", "management")),
+            Option("renew", "replace it first, which ends the old one", False),
+        ),
     ),
     Command(
         "bundle",

@@ -177,7 +177,15 @@ class Changes:
         present = {self.snapshot.release.id if self.snapshot.release else None, self.snapshot.history.good}
         differs = self.plan.release and (present != {self.plan.release["id"]} or self.snapshot.state.damaged("release"))
         unlinked = self.plan.release and self.plan.stack and not self.snapshot.stack
-        return bool(self.starts or self.reloads or self.removals or differs or unlinked)
+        return bool(self.starts or self.reloads or self.removals or differs or unlinked or self.new_drain_timeouts)
+
+    @property
+    def new_drain_timeouts(self) -> list[str]:
+        """The services whose stored drain has another deadline. That is no part of a release's id."""
+        stored = {name: seen.drain_timeout for name, seen in self.snapshot.services.items() if seen.drain_timeout}
+        planned = [one for one in self.plan.services if self.plan.release and one.name in stored]
+        drains = {one.name: one.spec.drain_action(one) for one in planned}
+        return [name for name, drain in drains.items() if drain and drain.timeout != stored[name]]
 
     @property
     def records_are_due(self) -> bool:
@@ -295,7 +303,7 @@ class Changes:
             yield from missing_sources(archive)
         for service in self.plan.services:
             try:
-                service.spec.readiness_probes(service)
+                service.spec.read_inputs(service)
                 for secret in service.spec.secrets().values():
                     secret.read(self.workspace)
             except Invalid as error:
@@ -334,6 +342,7 @@ class Changes:
             running = name in self.snapshot.services and self.snapshot.services[name].pid
             yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"
         yield from (f"reload {name}: {'; '.join(reasons)}" for name, reasons in self.reloads.items())
+        yield from (f"record the new drain_timeout of {name}" for name in self.new_drain_timeouts)
         if self.release_is_due and not (
             self.starts or self.reloads or self.removals or self.plan.stack in self.stacks_due
         ):

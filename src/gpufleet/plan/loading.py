@@ -8,7 +8,7 @@ from gpufleet.plan.fit import fit_on, is_loaded
 from gpufleet.plan.installed import current_stacks, released_stack
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
-from gpufleet.services.base import PlannedService
+from gpufleet.services.base import PlannedService, archives_of
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
@@ -30,6 +30,8 @@ def has_loaded(service: PlannedService, plan: HostPlan, occupancy: Occupancy) ->
         return False
     # A release records the model only of a service with GPUs, and older ones not even that.
     written = "\n".join(filter(None, [seen.definition, *seen.files.values()]))
+    if archives := archives_of(service.spec, service.workspace):
+        return all(archive.file in written for archive in archives)
     paths = (str(service.layout.model(ref.model, ref.revision)) for ref in service.sizes)
     return all(re.search(rf"(?<![^\s\"']){re.escape(path)}(?![^\s\"'])", written) for path in paths)
 
@@ -49,8 +51,8 @@ def judge_loading(plan: HostPlan, occupancy: Occupancy, locks: Collection[Lockfi
     """Give the plan its notes, and yield the first refusal of each service."""
     for service in plan.services:
         found = list(service.spec.obstacles(service, service.gpus, service.lock)) if service.lock else []
-        if not found or has_loaded(service, plan, occupancy):
-            continue
+        if found and has_loaded(service, plan, occupancy):
+            found = [one for one in found if one.even_if_loaded]
         refusal = next((one for one in found if one.refuses), None)
         if refusal is None:
             plan.notes += [
@@ -58,7 +60,7 @@ def judge_loading(plan: HostPlan, occupancy: Occupancy, locks: Collection[Lockfi
                 for one in found
             ]
             continue
-        message = f"{service.name} cannot load {next(iter(service.sizes)).model}: {refusal.message}"
+        message = f"{service.name} cannot load {refusal.model or next(iter(service.sizes)).model}: {refusal.message}"
         fix = _other_stacks(service, locks) + refusal.fix
         if CHECK in plan.host.settings.ignore_checks:
             plan.notes.append(PlanProblem(CHECK, f"{message}. It is tried, since ignore_checks has {CHECK}", fix))

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from packaging.requirements import Requirement
 
 from gpufleet.agent.core.disk import digest_of, sha256_file
 from gpufleet.agent.protocol.stacks import ArchiveRecipe, ArchiveRequest, PlacedFile
+from gpufleet.services.requirements import read_requirements
 from gpufleet.yaml_limits import load_yaml
 
 
@@ -65,6 +67,16 @@ def settings_in(archive: Path) -> dict[str, Any]:
             return dict(load_yaml(content.read(posixpath.normpath(name))))
     except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError, RecursionError, yaml.YAMLError):
         return {}
+
+
+def requirements_in(archive: Path) -> list[Requirement]:
+    """Those of the file that its manifest names."""
+    try:
+        with zipfile.ZipFile(archive) as content:
+            name = json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["requirementsFile"]
+            return list(read_requirements(posixpath.normpath(name), content.read))
+    except (OSError, zipfile.BadZipFile, LookupError, json.JSONDecodeError, UnicodeError, TypeError):
+        return []
 
 
 @dataclass(frozen=True)

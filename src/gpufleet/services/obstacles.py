@@ -18,6 +18,10 @@ class Obstacle:
     fix: str
     refuses: bool = True
     """Otherwise it is a note: the model may load, and the deploy judges its answers."""
+    model: str | None = None
+    """What it keeps from loading, in a service with several models."""
+    even_if_loaded: bool = False
+    """The inventory asks for what is lacking, so it counts for a service that runs without it too."""
 
 
 def uncatalogued(lock: Lockfile, what: str) -> Obstacle:

@@ -1,18 +1,19 @@
 """TorchServe: several instances a host, each with its own ports, working directory and models."""
 
 import json
-import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Self
 
 import yaml
 from pydantic import Field, model_validator
 
+from gpufleet.agent.actions import drain_torchserve
 from gpufleet.agent.protocol.results import Examination, Files, Java, OwnKey, Requests
 from gpufleet.agent.trials import torchserve
-from gpufleet.errors import PlanProblem
+from gpufleet.errors import PlanProblem, UsageError, suggest
 from gpufleet.services.archives import Archive, version_in
 from gpufleet.services.base import (
     LOOPBACK,
@@ -31,20 +32,22 @@ from gpufleet.services.base import (
     waiver,
 )
 from gpufleet.services.memory import Need
+from gpufleet.services.obstacles import Obstacle
 from gpufleet.services.rendering import render
+from gpufleet.services.requirements import ModelRequirement, of_requirements
+from gpufleet.services.torchserve_config import KEYS
 from gpufleet.services.torchserve_gpus import GpuAssignment
-from gpufleet.services.torchserve_models import BUILT_VERSION, Model
-from gpufleet.settings import Invalid, ModelRef, Name, Port, Text, in_workspace
+from gpufleet.services.torchserve_models import BUILT_VERSION, REQUIREMENTS_FORMS, Model
+from gpufleet.services.torchserve_properties import Properties
+from gpufleet.settings import Invalid, ModelRef, Name, Port, Seconds, Secret, in_workspace
 from gpufleet.snapshot.hardware import Gpu
+from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER = "start_torchserve.py"
+LAUNCHER_PARTS = ("torchserve_keys.py", "ManagedModelServer.java")
 PLACEMENT_LAUNCHER = "seat_torchserve.py"
 # Upstream's 60 minutes lock every client out an hour after the start.
 TOKEN_MINUTES = 10 * 365 * 24 * 60
-RESERVED_PROPERTIES = re.compile(
-    r"(grpc_)?(inference|management|metrics)_(address|port)|model_store|load_models|model_snapshot|models"
-    r"|number_of_gpu|disable_token_authorization|enable_envvars_config"
-)
 
 EXAMINATION = Label[Examination]("examination")
 JAVA = Label[Java]("java")
@@ -72,22 +75,37 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
     metrics_port: Port | None = None
     grpc_port: Port | None = None
     grpc_management_port: Port | None = None
-    properties: dict[Name, bool | int | float | Text] = {}
+    properties: Properties = {}
+    api_key: Secret | None = None
+    drain_timeout: Seconds = 120
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        for name in {"TMPDIR", "TEMP", "TS_CONFIG_FILE"} & self.env.keys():
+        for name in {"TMPDIR", "TEMP", "TS_CONFIG_FILE", "GPUFLEET_API_KEY_FILE"} & self.env.keys():
             raise Invalid("gpufleet decides this for TorchServe", "Remove it.", key=f"env.{name}")
         if ":" in self.listen:
             raise Invalid("TorchServe does not parse IPv6 addresses", "Give an IPv4 address.", key="listen")
-        for key in filter(RESERVED_PROPERTIES.fullmatch, self.properties):
-            raise Invalid("gpufleet sets this property", "Use the service's own keys.", key=f"properties.{key}")
+        if self.api_key and "token_expiration_min" in self.properties:
+            raise Invalid("an api_key does not expire", "Remove one of the two.", "properties.token_expiration_min")
         return self
 
     def verify(self, declared: DeclaredService) -> None:
         for name, model in self.models.items():
             if declared.managed and not (model.archive or model.handler):
                 raise Invalid("there is nothing to serve", "Give archive, or handler and its files.", f"models.{name}")
+
+    def secrets(self) -> dict[str, Secret]:
+        return {"api_key": self.api_key} if self.api_key else {}
+
+    def read_inputs(self, planned: PlannedService) -> None:
+        super().read_inputs(planned)
+        for name, model in self.models.items():
+            try:
+                with suppress(Invalid):  # an obstacle
+                    model.required(planned.workspace)
+            except OSError as error:
+                message = f"cannot read {error.filename}, the requirements of {name}: {error.strerror}"
+                raise Invalid(message, REQUIREMENTS_FORMS) from None
 
     def wanted_ports(self) -> dict[str, int]:
         port = self.port or self.default_port
@@ -109,22 +127,45 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
     def archives(self, workspace: Path) -> list[Archive]:
         return [model.as_archive(name, workspace) for name, model in self.models.items()]
 
+    def _assignment(self, planned: PlannedService, gpus: list[Gpu]) -> GpuAssignment:
+        default_workers = int(self.properties.get("default_workers_per_model", 0))
+        return GpuAssignment(self.models, gpus, planned.workspace, default_workers)
+
+    def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
+        needs = []
+        for name, model in self.models.items():
+            declared = model.requirements is not None
+            try:
+                with suppress(OSError):  # a missing input
+                    needs += [ModelRequirement(name, one, declared) for one in model.required(planned.workspace)]
+            except Invalid as error:
+                fix = error.fix if declared else "Give the model `requirements`, which replace its archive's file."
+                yield Obstacle(str(error), fix, model=name, even_if_loaded=declared)
+            for key in sorted(model.config.keys() - KEYS.keys() - model.archived_settings(planned.workspace).keys()):
+                if model.archive and not isinstance(model.config[key], dict):
+                    message = f"neither TorchServe nor the archive of {name} has the setting {key}"
+                    yield Obstacle(message, f"Only its handler may read it. {suggest(key, KEYS)}", refuses=False)
+        yield from of_requirements(needs, lock)
+
     def placement_errors(self, planned: PlannedService) -> Iterator[PlanProblem]:
-        return GpuAssignment(self.models, planned.gpus, planned.workspace).problems(self.name)
+        return self._assignment(planned, planned.gpus).problems(self.name)
 
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
-        return GpuAssignment(self.models, gpus, planned.workspace).need(planned.sizes)
+        return self._assignment(planned, gpus).need(planned.sizes)
 
     def memory_settings(self, planned: PlannedService) -> object:
-        fields = {"model", "revision", "config", "workers", "gpus"}
-        return {name: model.model_dump(include=fields) for name, model in self.models.items()}
+        fields = {"model", "revision", "config", "gpus"}
+        return {
+            name: model.model_dump(include=fields) | {"workers": model.workers.least if model.workers else None}
+            for name, model in self.models.items()
+        }
 
     def _properties(self, planned: PlannedService, assignment: GpuAssignment) -> dict[str, object]:
         workers = {}
         for name, model in self.models.items():
             version = version_in(in_workspace(planned.workspace, model.archive)) if model.archive else BUILT_VERSION
             if model.workers and version:
-                workers[name] = {version: {"minWorkers": model.workers, "maxWorkers": model.workers}}
+                workers[name] = {version: {"minWorkers": model.workers.least, "maxWorkers": model.workers.most}}
         return {
             "inference_address": f"http://{planned.bind}:{planned.port}",
             "management_address": f"http://{LOOPBACK}:{planned.ports['management_port']}",
@@ -150,23 +191,33 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
         }
 
     def process(self, planned: PlannedService) -> Process:
-        assignment = GpuAssignment(self.models, planned.gpus, planned.workspace)
+        assignment = self._assignment(planned, planned.gpus)
         program = [f"{planned.files}/{LAUNCHER}"]
+        properties = self._properties(planned, assignment)
         files = {
-            "config.properties": render("config.properties", properties=self._properties(planned, assignment)),
+            "config.properties": render("config.properties", properties=properties),
             "log4j2.xml": render("log4j2.xml"),
-            LAUNCHER: launcher(LAUNCHER),
+            **{name: launcher(name) for name in (LAUNCHER, *LAUNCHER_PARTS)},
         }
         if settings := assignment.model_settings():
             program = [f"{planned.files}/{PLACEMENT_LAUNCHER}", str(planned.layout.archives)]
             files[PLACEMENT_LAUNCHER] = launcher(PLACEMENT_LAUNCHER)
+            # For a model that has a YAML, TorchServe takes 120 s in place of these properties.
+            timeouts = {
+                "startupTimeout": properties["default_startup_timeout"],
+                "responseTimeout": properties.get("default_response_timeout", 120),
+            }
             files |= {
-                f"{name}.yaml": yaml.safe_dump(one, default_flow_style=None, sort_keys=False)
+                f"{name}.yaml": yaml.safe_dump(timeouts | one, default_flow_style=None, sort_keys=False)
                 for name, one in settings.items()
             }
         options = ["--ts-config", f"{planned.files}/config.properties", "--log-config", f"{planned.files}/log4j2.xml"]
         command = [f"{planned.stack}/bin/python", *program, "--start", "--ncs", *options]
-        return Process(command, assignment.env, files, by_index=True)
+        env = {"GPUFLEET_API_KEY_FILE": file} if (file := self._given_key_file(planned)) else {}
+        return Process(command, assignment.env | env, files, by_index=True)
+
+    def _given_key_file(self, planned: PlannedService) -> str | None:
+        return str(planned.secret_file("api_key")) if self.api_key and planned.managed else None
 
     @staticmethod
     def _folder(planned: PlannedService) -> str | None:
@@ -182,6 +233,12 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             name: model.sample.to_json(planned.workspace) if model.sample and predict else None
             for name, model in self.models.items()
         }
+
+    def pools(self, planned: PlannedService) -> list[str]:
+        return [f"{name} in TorchServe" for name in self.models]
+
+    def drain_action(self, planned: PlannedService) -> Trial:
+        return trial(drain_torchserve.drain, planned.host)(*self._access(planned), timeout=self.drain_timeout)
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
         samples = self._samples(planned, predict="torchserve.predict" not in planned.ignored)
@@ -227,10 +284,13 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             samples = self._samples(planned, predict) if describe else {}
             try_keys = "torchserve.token" not in planned.ignored
             examine = trial(torchserve.examine, planned.host, EXAMINATION)
-            yield examine(planned.url, *self._access(planned), samples, _seconds_for(samples), try_keys)
+            given = self._given_key_file(planned)
+            yield examine(planned.url, *self._access(planned), samples, _seconds_for(samples), try_keys, given)
 
-    def key_trial(self, planned: PlannedService, kind: str) -> Trial[OwnKey]:
-        return trial(torchserve.key, planned.host)(*self._access(planned), kind=kind, timeout=10)
+    def key_trial(self, planned: PlannedService, kind: str, renew: bool) -> Trial[OwnKey]:
+        if renew and kind == "inference" and self._given_key_file(planned):
+            raise UsageError(f"{planned.label} has its key from `api_key`\n  fix: Change that secret, and deploy.")
+        return trial(torchserve.key, planned.host)(*self._access(planned), kind=kind, timeout=10, renew=renew)
 
     def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         for name, model in self.models.items():

@@ -15,16 +15,24 @@ from typing import Any
 from gpufleet.errors import PlanProblem
 from gpufleet.services.base import gpu_variables
 from gpufleet.services.memory import HEADROOM_MIB, Need, gib, mib
+from gpufleet.services.torchserve_config import PARALLEL_TYPES, WorkerRange
 from gpufleet.services.torchserve_models import Model
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.snapshot.models import ModelSize
 
-PARALLEL_TYPES = ("pp", "tp", "pptp", "custom")
-
 
 def _count(value: object) -> int:
     return value if isinstance(value, int) and value > 0 else 0
+
+
+def _torchrun(settings: Mapping[str, Any]) -> dict[str, Any]:
+    given = settings.get("torchrun")
+    return given if isinstance(given, dict) else {}
+
+
+def _level(settings: Mapping[str, Any]) -> int:
+    return _count(_torchrun(settings).get("nproc-per-node")) or _count(settings.get("parallelLevel"))
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,12 @@ class ModelPlacement:
 
     model: Model
     own: dict[str, Any]
-    """The model's own model-config.yaml."""
+    """The model's model-config.yaml, with the inventory's `config`."""
     offered: list[Gpu]
+    default_workers: int | None
 
     @classmethod
-    def of(cls, model: Model, gpus: list[Gpu], workspace: Path) -> "ModelPlacement":
+    def of(cls, model: Model, gpus: list[Gpu], workspace: Path, default_workers: int | None) -> "ModelPlacement":
         own = model.settings(workspace)
         positions = own.get("deviceIds")
         if str(own.get("deviceType")).lower() == "cpu":
@@ -50,20 +59,15 @@ class ModelPlacement:
             and all(type(one) is int and 0 <= one < len(gpus) for one in positions)
         ):
             gpus = [gpus[position] for position in positions]
-        return cls(model, own, gpus)
-
-    @property
-    def _torchrun(self) -> dict[str, Any]:
-        given = self.own.get("torchrun")
-        return given if isinstance(given, dict) else {}
+        return cls(model, own, gpus, default_workers)
 
     @property
     def span(self) -> int:
         """The GPUs of one worker of a parallel model; 0 for an ordinary model."""
         if str(self.own.get("parallelType")).lower() not in PARALLEL_TYPES:
             return 0
-        given = _count(self._torchrun.get("nproc-per-node")) or _count(self.own.get("parallelLevel"))
-        if self.model.archive:  # as TorchServe reads it
+        given = _level(self.model.config) or _level(self.own)
+        if self.model.archive and "parallelType" not in self.model.config:  # as TorchServe reads it
             return given or int(isinstance(self.own.get("torchrun"), dict))
         return given or len(self.offered) or 1
 
@@ -73,10 +77,25 @@ class ModelPlacement:
         return self.offered[: len(self.offered) - len(self.offered) % (self.span or 1)]
 
     @property
+    def capacity(self) -> int | None:
+        """TorchServe gives a GPU to only one worker of a parallel model, whatever it is asked for."""
+        return len(self.gpus) // self.span if self.span and self.gpus else None
+
+    @property
+    def worker_range(self) -> WorkerRange:
+        """The inventory's word wins, then the archive's, which TorchServe takes only as a pair."""
+        if self.model.workers:
+            return self.model.workers
+        least, most = _count(self.own.get("minWorkers")), _count(self.own.get("maxWorkers"))
+        if not least or not (least <= most or {"minWorkers", "maxWorkers"} & self.model.config.keys()):
+            least = self.default_workers or len(self.gpus) // (self.span or 1) or 1
+        least = min(least, self.model.worker_bounds.most)
+        return WorkerRange(least, max(least, most))
+
+    @property
     def workers(self) -> int:
-        least = _count(self.own.get("minWorkers"))
-        own = least if least <= _count(self.own.get("maxWorkers")) else 0
-        return own or self.model.workers or len(self.gpus) // (self.span or 1) or 1
+        """Those that it starts with."""
+        return min(self.worker_range.least, self.capacity or self.worker_range.least)
 
     def processes(self) -> Counter[str]:
         """Count its processes on each GPU, by the GPU's UUID."""
@@ -84,20 +103,24 @@ class ModelPlacement:
         return Counter(self.gpus[number % len(self.gpus)].uuid for number in range(count))
 
     def settings(self, ids: list[int]) -> dict[str, Any]:
-        most = max(self.workers, _count(self.own.get("maxWorkers")))
+        most = self.worker_range.most
         found = {key: value for key, value in self.own.items() if key != "deviceIds"}
         found |= {"minWorkers": self.workers, "maxWorkers": most} | ({"deviceIds": ids} if ids else {})
         if self.span:
             # By default all workers of the host would meet at one port, which the first to leave takes with it.
-            torchrun = {"rdzv-endpoint": "localhost:0"} | self._torchrun | {"nproc-per-node": self.span}
+            torchrun = {"rdzv-endpoint": "localhost:0"} | _torchrun(self.own) | {"nproc-per-node": self.span}
             found |= {"parallelLevel": self.span, "torchrun": torchrun}
         return found
 
 
 class GpuAssignment:
-    def __init__(self, models: Mapping[str, Model], gpus: list[Gpu], workspace: Path) -> None:
+    def __init__(
+        self, models: Mapping[str, Model], gpus: list[Gpu], workspace: Path, default_workers: int | None = None
+    ) -> None:
         self.gpus = gpus
-        self.seats = {name: ModelPlacement.of(model, gpus, workspace) for name, model in models.items()}
+        self.seats = {
+            name: ModelPlacement.of(model, gpus, workspace, default_workers) for name, model in models.items()
+        }
         self.physical = any(seat.span for seat in self.seats.values())
         self.pinned = self.physical or any(seat.offered not in (gpus, []) for seat in self.seats.values())
         # Left alone, TorchServe deals the workers of all models round the GPUs, from the second. With deviceIds it
@@ -120,13 +143,13 @@ class GpuAssignment:
         return max(gpu.index for gpu in self.gpus) + 1 if self.physical and self.gpus else len(self.gpus)
 
     def model_settings(self) -> dict[str, dict[str, Any]]:
-        """The YAML that replaces each archive's own. Empty where the archives are right as they are."""
-        if not self.pinned:
+        """The YAML that replaces each archive's own. Empty where no model has any, or needs one."""
+        if not self.pinned and not any(seat.own for seat in self.seats.values()):
             return {}
-        return {
-            name: seat.settings([gpu.index if self.physical else self.gpus.index(gpu) for gpu in seat.gpus])
-            for name, seat in self.seats.items()
-        }
+        return {name: seat.settings(self._device_ids(seat)) for name, seat in self.seats.items()}
+
+    def _device_ids(self, seat: ModelPlacement) -> list[int]:
+        return [gpu.index if self.physical else self.gpus.index(gpu) for gpu in seat.gpus if self.pinned]
 
     def problems(self, service: str) -> Iterator[PlanProblem]:
         known = {key for gpu in self.gpus for key in (gpu.index, gpu.uuid)}
@@ -136,9 +159,12 @@ class GpuAssignment:
                 yield PlanProblem("gpu.ids", message, "Give the model some of the service's own gpus.")
             elif seat.offered and not seat.gpus:
                 message = f"{service}: a worker of {name} spans {seat.span} GPUs, but it has {numbered(seat.offered)}"
-                yield PlanProblem(
-                    "gpu.ids", message, "Give it more GPUs, or lower its parallelLevel or nproc-per-node."
-                )
+                key = "torchrun.nproc-per-node" if "nproc-per-node" in _torchrun(seat.model.config) else "parallelLevel"
+                yield PlanProblem("gpu.ids", message, f"Give it more GPUs, or a lower `config.{key}`.")
+            elif seat.capacity and (least := seat.model.worker_bounds.least) > seat.capacity:
+                message = f"{service}: {name} asks for {least} workers of {seat.span} GPUs each"
+                fix = "Give it more GPUs, or fewer `workers`."
+                yield PlanProblem("gpu.ids", f"{message}, but it has {numbered(seat.offered)}", fix)
         counts = sum((seat.processes() for seat in self.seats.values()), Counter[str]())
         for gpu in [gpu for gpu in self.gpus if gpu.exclusive and counts[gpu.uuid] > 1][:1]:
             message = f"{service} puts {counts[gpu.uuid]} workers on GPU {gpu.index}, which admits one process"

@@ -1,16 +1,19 @@
 """TorchServe's models, as the inventory has them."""
 
 import base64
+import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import JsonValue, model_validator
+from packaging.requirements import Requirement
+from pydantic import JsonValue, PlainValidator, model_validator
 
 from gpufleet.agent.protocol.results import PredictionRequest
 from gpufleet.errors import suggest
-from gpufleet.services.archives import Archive, local_file, local_files, settings_in
+from gpufleet.services.archives import Archive, local_file, local_files, requirements_in, settings_in
+from gpufleet.services.requirements import parse_requirement, read_requirements
+from gpufleet.services.torchserve_config import MOST_WORKERS, Config, WorkerRange, Workers, meant_key, merged
 from gpufleet.settings import (
-    Count,
     Gpus,
     Invalid,
     LocalPath,
@@ -24,6 +27,7 @@ from gpufleet.settings import (
 )
 
 BUILT_VERSION = "1.0"
+REQUIREMENTS_FORMS = 'Give a list, such as ["einops", "timm>=1.0"], or the path of a requirements.txt.'
 OWN_HANDLERS = (
     "base_handler",
     "dali_image_classifier",
@@ -33,6 +37,20 @@ OWN_HANDLERS = (
     "text_classifier",
     "vllm_handler",
 )
+
+
+# What goes into an archive, and so cannot be given for a finished one.
+PARTS = ("handler", "serialized_file", "model_file", "extra_files", "model", "model_source", "revision")
+
+
+def _requirements(value: Any) -> str | list[str]:
+    if isinstance(value, str | Path) and re.fullmatch(r"[^\0\n<>=]+", str(value)):
+        return str(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(one, str) for one in value):
+        raise Invalid("it is no list of packages, and no path", REQUIREMENTS_FORMS)
+    if len(value) == 1 and value[0].endswith(".txt"):
+        return _requirements(value[0])
+    return [str(parse_requirement(one)) for one in value]
 
 
 class Sample(Settings):
@@ -76,14 +94,32 @@ class Model(Settings):
     extra_files: list[LocalPath] = []
     model: ModelName | None = None
     revision: Revision = "main"
-    config: dict[str, JsonValue] = {}
-    workers: Count | None = None
+    config: Config = {}
+    requirements: Annotated[str | list[str], PlainValidator(_requirements)] | None = None
+    workers: Workers | None = None
     gpus: Gpus | None = None
     sample: Sample | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _place_torchserves_keys(cls, data: Any) -> Any:
+        for key in [str(key) for key in data if key not in cls.model_fields] if isinstance(data, dict) else ():
+            if (meant := meant_key(key)) in ("minWorkers", "maxWorkers"):
+                raise Invalid("unknown key", 'Give the least and the most as "workers": [2, 4].', key=key)
+            if meant:
+                raise Invalid("unknown key", f'Give it as "config": {{"{meant}": ...}}.', key=key)
+        return data
+
+    @model_validator(mode="after")
+    def _workers_once(self) -> Self:
+        for key, end in zip(("minWorkers", "maxWorkers"), self.workers or (), strict=False):
+            if self.config.get(key, end) != end:
+                raise Invalid(f"it contradicts workers, which is {self.workers}", "Remove it.", key=f"config.{key}")
+        return self
+
     @model_validator(mode="after")
     def _archive_or_parts(self) -> Self:
-        parts = sorted(self.model_fields_set - {"archive", "workers", "gpus", "sample"})
+        parts = [key for key in PARTS if key in self.model_fields_set]
         if self.archive and parts:
             raise Invalid("a finished archive cannot take it", f"Remove archive or {parts[0]}.", key=parts[0])
         if self.archive and not self.archive.endswith(".mar"):
@@ -99,9 +135,27 @@ class Model(Settings):
     def ref(self) -> ModelRef | None:
         return ModelRef(self.model, self.revision) if self.model else None
 
+    @property
+    def worker_bounds(self) -> WorkerRange:
+        """What the inventory allows, by `workers` or by `config`."""
+        least, most = self.config.get("minWorkers", 1), self.config.get("maxWorkers", MOST_WORKERS)
+        assert isinstance(least, int) and isinstance(most, int)
+        return self.workers or WorkerRange(least, most)
+
+    def archived_settings(self, workspace: Path) -> dict[str, Any]:
+        return settings_in(in_workspace(workspace, self.archive)) if self.archive else {}
+
     def settings(self, workspace: Path) -> dict[str, Any]:
-        """Read its model-config.yaml, from the archive or the inventory."""
-        return settings_in(in_workspace(workspace, self.archive)) if self.archive else dict(self.config)
+        """Its model-config.yaml: the inventory's keys over the archive's."""
+        return merged(self.archived_settings(workspace), self.config)
+
+    def required(self, workspace: Path) -> list[Requirement]:
+        """Raise OSError for a file that cannot be read, and Invalid for a line that no lock can hold."""
+        if isinstance(self.requirements, str):
+            return list(read_requirements(self.requirements, lambda path: in_workspace(workspace, path).read_bytes()))
+        if self.requirements is None and self.archive:
+            return requirements_in(in_workspace(workspace, self.archive))
+        return [Requirement(text) for text in self.requirements or []]
 
     def as_archive(self, name: str, workspace: Path) -> Archive:
         if self.archive:

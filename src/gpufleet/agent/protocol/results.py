@@ -107,6 +107,7 @@ class ServedModel(TypedDict):
     wanted: int
     workers: list[str]
     """The state of each."""
+    settings: NotRequired[dict[str, int]]
     prediction: NotRequired[Result]
 
 
@@ -114,6 +115,8 @@ class Examination(Result):
     key_refused: str | None
     expired: NotRequired[bool]
     renewed: NotRequired[list[str]]
+    replaced: NotRequired[bool]
+    """Its inference key is no longer the one that it was given."""
     open: NotRequired[bool]
     """It answers without a key."""
     models: dict[str, ServedModel]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Beyond a trial's own timeout, so that it can give its own, better account of the wait.
 GRACE_SECONDS = 10
 # The names that releases store for functions that are not under trials/.
-ALIASES = {"draining.worker": "actions.drain.worker"}
+ALIASES = {"draining.worker": "actions.drain.worker", "draining.torchserve": "actions.drain_torchserve.drain"}
 
 
 def path_of(action: str) -> str:

@@ -21,9 +21,18 @@ if TYPE_CHECKING:
 CALL_SECONDS = 10
 KEY_FILE_LIMIT = 64 << 10
 MOST_SNAPSHOTS = 10000
+# The keys of a model's YAML that the management API repeats as they were given.
+REPORTED_SETTINGS = (
+    "batchSize",
+    "maxBatchDelay",
+    "responseTimeout",
+    "startupTimeout",
+    "maxRetryTimeoutInSec",
+    "clientTimeoutInMills",
+)
 
 
-class _Client:
+class Client:
     def __init__(self, management: str, key_file: str | None, renew: bool = True) -> None:
         self.management = management
         self.key_file = key_file
@@ -44,7 +53,8 @@ class _Client:
         if kind not in keys:
             return None
         # Both are UTC in ISO 8601, so they compare as text.
-        if keys[kind]["expiration time"].rstrip("Z") <= time.strftime("%Y-%m-%dT%H:%M:%S.999", time.gmtime()):
+        now = time.strftime("%Y-%m-%dT%H:%M:%S.999", time.gmtime())
+        if kind != "API" and keys[kind]["expiration time"].rstrip("Z") <= now:
             if not self.renew:
                 raise _KeyExpired(f"its {kind} key has expired")
             fetch(f"{self.management}/token?type={kind}", CALL_SECONDS, token=keys["API"]["key"])
@@ -68,8 +78,9 @@ class _KeyExpired(_KeyRefused):
     pass
 
 
-def _describe(client: _Client, name: str) -> ServedModel:
-    url = f"{client.management}/models/{name}"
+def _describe(client: Client, name: str) -> ServedModel:
+    # TorchServe takes any URL with "/token" in it for a call to renew a key.
+    url = f"{client.management}/models/{re.sub('^token', '%74oken', name)}"
     status, text = client.call("management", url, CALL_SECONDS)
     if status == 404:
         return {"registered": False, "wanted": 0, "workers": []}
@@ -78,10 +89,11 @@ def _describe(client: _Client, name: str) -> ServedModel:
         "registered": True,
         "wanted": model["minWorkers"],
         "workers": [entry["status"] for entry in model["workers"]],
+        "settings": {key: model[key] for key in REPORTED_SETTINGS if key in model},
     }
 
 
-def _predict(client: _Client, url: str, sample: PredictionRequest) -> Result:
+def _predict(client: Client, url: str, sample: PredictionRequest) -> Result:
     body = base64.b64decode(sample["base64"]) if "base64" in sample else sample["json"]
     try:
         status, text = client.call("inference", url, sample["timeout"], "POST", body)
@@ -99,13 +111,20 @@ def _predict(client: _Client, url: str, sample: PredictionRequest) -> Result:
 
 
 def examine(
-    url: str, management: str, key_file: str | None, samples: Requests, timeout: float, try_keys: bool = True
+    url: str,
+    management: str,
+    key_file: str | None,
+    samples: Requests,
+    timeout: float,
+    try_keys: bool = True,
+    given_key_file: str | None = None,
 ) -> Examination:
     """Each model's workers and, where one is READY and the model has a sample, a prediction.
 
-    Without `try_keys`, the keys are only used: none is tried for its own sake, or renewed.
+    Without `try_keys`, the keys are only used: none is tried for its own sake, or renewed. `given_key_file` has the
+    inference key that the inventory gave it.
     """
-    client = _Client(management, key_file, renew=try_keys)
+    client = Client(management, key_file, renew=try_keys)
     try:
         if try_keys:
             client.call("inference", f"{url}/ping", CALL_SECONDS)
@@ -118,7 +137,14 @@ def examine(
     except _KeyRefused as refused:
         return {"key_refused": refused.message, "expired": isinstance(refused, _KeyExpired), "models": {}}
     open_to_all = try_keys and fetch(f"{url}/ping", CALL_SECONDS)[0] != 400
-    return {"key_refused": None, "renewed": sorted(client.renewed), "open": open_to_all, "models": models}
+    given = trust.text(given_key_file, KEY_FILE_LIMIT) if given_key_file and try_keys else None
+    return {
+        "key_refused": None,
+        "renewed": sorted(client.renewed),
+        "replaced": bool(given and given != client.key("inference")),
+        "open": open_to_all,
+        "models": models,
+    }
 
 
 def ready(
@@ -144,9 +170,14 @@ def ready(
     return {}
 
 
-def key(management: str, key_file: str | None, kind: str, timeout: float) -> OwnKey:
-    client = _Client(management, key_file)
+def key(management: str, key_file: str | None, kind: str, timeout: float, renew: bool = False) -> OwnKey:
+    client = Client(management, key_file)
     client.call("management", f"{management}/models", timeout)
+    old = client.key(kind)
+    if renew and old:
+        client.call("API", f"{management}/token?type={kind}", timeout)
+        if client.key(kind) == old:
+            raise HostError(f"it did not renew its {kind} key")
     return {"key": client.key(kind)}
 
 

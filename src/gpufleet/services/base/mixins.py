@@ -25,7 +25,7 @@ class MakesKeys(Service):
     """It makes its clients' keys itself, and `invoke key` prints them."""
 
     @abstractmethod
-    def key_trial(self, planned: PlannedService, kind: str) -> Trial[OwnKey]: ...
+    def key_trial(self, planned: PlannedService, kind: str, renew: bool) -> Trial[OwnKey]: ...
 
 
 class HasArchives(Service):

@@ -89,6 +89,10 @@ class Service(Settings):
     def secrets(self) -> dict[str, Secret]:
         return {}
 
+    def read_inputs(self, planned: PlannedService) -> None:
+        """Raise Invalid for a file that it needs and the control machine lacks."""
+        self.readiness_probes(planned)
+
     # Its ports and its peers
 
     def fixed_ports(self) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Starts TorchServe with each model's YAML replaced: seat_torchserve.py ARCHIVES [torchserve's arguments].
 
-deviceIds counts only in the YAML inside an archive. TorchServe also loads folders, so the archives are unpacked here
-and not by it.
+The YAML inside an archive wins over every other setting, and only there does deviceIds count. TorchServe also loads
+folders, so the archives are unpacked here and not by it.
 """
 
 import json
@@ -52,8 +52,13 @@ def main() -> None:
         sys.argv[sys.argv.index("--ts-config") + 1] = str(config)
     store = Path(properties["model_store"])
     shutil.rmtree(store, ignore_errors=True)
+    store.mkdir(exist_ok=True)
     for name, file in (entry.split("=") for entry in properties["load_models"].split(",")):
-        unpack(archives / file, settings_of(name, moved), store / file)
+        try:
+            unpack(archives / file, settings_of(name, moved), store / file)
+        except (FileNotFoundError, zipfile.BadZipFile) as error:  # as in TorchServe, the other models still serve
+            print(f"gpufleet: cannot unpack {file}: {error}")
+            shutil.rmtree(store / file, ignore_errors=True)
     if count := int(properties["number_of_gpu"]):
         # This renumbers nothing. Without it TorchServe counts by nvidia-smi, which fails if any card is lost.
         # It would then ignore deviceIds, and its parallel workers would take cards 0, 1, ...
