@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpufleet.fleet.fleet import is_commit
+from gpufleet.agent.core.model_manifest import is_commit
 from gpufleet.plan.changes import missing_sources
 from gpufleet.plan.commits import commit_on
 from gpufleet.plan.loading import has_loaded
@@ -74,7 +74,7 @@ def _compared(host: Host, service: PlannedService, ref: ModelRef) -> Finding:
         return blocked(cause) if cause else unknown(f"{service.name}: no commit of {ref.label} is recorded")
     said = f"{service.name}: {ref.label} is at commit {commit}"
     if is_commit(ref.revision) and commit != ref.revision:
-        folder = host.snapshot.layout.model(ref.model, ref.revision).parent
+        folder = host.snapshot.layout.model(ref.id, ref.revision).parent
         return fail(said, fix=f"Correct `revision`, or see what has changed {folder}.")
     others = {other: hosts for other, hosts in replicas.by_commit.items() if other != commit}
     if any(len(hosts) >= len(replicas.by_commit[commit]) for hosts in others.values()):

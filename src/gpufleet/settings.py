@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
+from gpufleet.agent.core.layout import MODELSCOPE
 from gpufleet.errors import suggest
 
+HUGGINGFACE = "huggingface"
 MAX_GPU_ID = 255
 
 
@@ -167,15 +169,42 @@ Revision = Annotated[Text, matching(r"\w[\w./-]*", "Give a branch, a tag or a co
 class ModelRef:
     model: str
     revision: str
+    source: str = HUGGINGFACE
 
     def verify(self) -> None:
+        if not self.from_hub and self.source != HUGGINGFACE:
+            raise Invalid("a folder on the host has no source", "Remove it, or give a hub id.", key="model_source")
         if not self.from_hub and self.revision != "main":
             raise Invalid("a folder on the host has no revision", "Remove it, or give a hub id.", key="revision")
+        if self.source == MODELSCOPE and "/" not in self.model:
+            fix = "Give OWNER/NAME, such as baichuan-inc/Baichuan2-13B-Chat."
+            raise Invalid("an id on ModelScope has an owner", fix, key="model")
 
     @property
     def from_hub(self) -> bool:
         return not self.model.startswith("/")
 
     @property
+    def id(self) -> str:
+        """What hosts and bundles know it by. One name may be two models on the two hubs."""
+        return self.model if self.source == HUGGINGFACE else f"{self.source}/{self.model}"
+
+    @property
     def label(self) -> str:
-        return f"{self.model}@{self.revision}" if self.from_hub else self.model
+        return f"{self.id}@{self.revision}" if self.from_hub else self.model
+
+
+class NamesModel(Settings):
+    """The keys beside `model` that say where it comes from."""
+
+    model_source: Literal["huggingface", "modelscope"] = "huggingface"
+    revision: Revision = "main"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_branch(cls, data: Any) -> Any:
+        on_modelscope = isinstance(data, dict) and data.get("model_source") == MODELSCOPE
+        return {"revision": "master"} | data if on_modelscope else data
+
+    def ref_to(self, model: str) -> ModelRef:
+        return ModelRef(model, self.revision, self.model_source)

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from gpufleet.agent.actions import store
-from gpufleet.agent.actions.models import fetch
+from gpufleet.agent.actions import hubs, store
 from gpufleet.agent.actions.sources import Sources, download_settings
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.scripts.hub import wanted
@@ -87,7 +86,8 @@ def test_the_users_hub_gets_the_token_and_the_revision(tmp_path):
         return 403, {"error": "gated"}
 
     with http_server(hub) as url, pytest.raises(HostError, match="hub_token") as caught:
-        fetch(BIN / "python", "org/model", "v2", tmp_path / "model", {"HF_ENDPOINT": url, "HF_TOKEN": "hf_s3cret"})
+        sources = Sources(url, url, {"HF_ENDPOINT": url, "HF_TOKEN": "hf_s3cret"})
+        hubs.fetch(hubs.Client(sources, BIN / "python", tmp_path), "org/model", "v2", None, tmp_path / "model")
     assert ("/api/models/org/model/revision/v2", "Bearer hf_s3cret") in seen
     assert "s3cret" not in str(caught.value)
 

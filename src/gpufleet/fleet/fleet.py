@@ -1,6 +1,5 @@
 """The whole inventory: who calls whom, and the rules that span services and hosts."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,16 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gpufleet.agent.actions import modelscope
+from gpufleet.agent.core.layout import MODELSCOPE
 from gpufleet.errors import UsageError, suggest
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost, InventoryIssue, parse_host
 from gpufleet.fleet.stacks import stack_issues
 from gpufleet.services.base import DeclaredService, ServicesByKind
 from gpufleet.settings import Invalid, ModelRef, Secret, is_loopback, is_wildcard
 from gpufleet.stacks.lock import Lockfile, load_locks
-
-
-def is_commit(revision: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{40}", revision))
 
 
 class InventoryError(UsageError):
@@ -99,8 +96,16 @@ class Fleet:
         return env | self.hub_env(host)
 
     def hub_env(self, host: FleetHost) -> dict[str, str]:
-        token = host.settings.hub_token
-        return {"HF_TOKEN": self.read_secret(host.name, "hub_token", token)} if token else {}
+        """`hub_token`, for the one hub that it is of. The other must never see it."""
+        if not host.settings.hub_token:
+            return {}
+        token = self.read_secret(host.name, "hub_token", host.settings.hub_token)
+        sources = {ref.source for spec in host.services.values() for ref in spec.model_refs() if ref.from_hub}
+        # The tokens of both hubs have a prefix, but for ModelScope's older ones.
+        suits = token.startswith("ms-") or (sources == {MODELSCOPE} and not token.startswith("hf_"))
+        if suits and modelscope.TOKEN not in host.settings.download_env:
+            return {modelscope.TOKEN: token}
+        return {} if token.startswith("ms-") else {"HF_TOKEN": token}
 
 
 def build_fleet(

@@ -16,7 +16,7 @@ from gpufleet.plan.mistaken_keys import mistaken_keys
 from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.services.archives import Archive
 from gpufleet.services.base import PlannedService, Service, archives_of
-from gpufleet.settings import Invalid, ModelRef, in_workspace
+from gpufleet.settings import HUGGINGFACE, Invalid, ModelRef, in_workspace
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
 from gpufleet.stacks.bundle import Bundle
@@ -102,8 +102,9 @@ class Changes:
 
     @property
     def hub_stack(self) -> StackPlan | None:
-        """The stack whose client downloads the models, if any are to be downloaded."""
-        return self.plan.tools if self.models and not self.plan.host.settings.bundle else None
+        """The stack whose client downloads the models, if any are to come from Hugging Face."""
+        needed = any(ref.source == HUGGINGFACE for ref in self.models)
+        return self.plan.tools if needed and not self.plan.host.settings.bundle else None
 
     @cached_property
     def new_stacks(self) -> list[StackPlan]:

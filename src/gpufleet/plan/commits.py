@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from gpufleet.agent.core.model_manifest import is_commit
 from gpufleet.errors import PlanProblem, UsageError
-from gpufleet.fleet.fleet import Fleet, is_commit
+from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import HostPlan, Plan, Replicas
 from gpufleet.services.base import Pin
 from gpufleet.settings import ModelRef, in_workspace

@@ -32,7 +32,7 @@ def has_loaded(service: PlannedService, plan: HostPlan, occupancy: Occupancy) ->
     written = "\n".join(filter(None, [seen.definition, *seen.files.values()]))
     if archives := archives_of(service.spec, service.workspace):
         return all(archive.file in written for archive in archives)
-    paths = (str(service.layout.model(ref.model, ref.revision)) for ref in service.sizes)
+    paths = (str(service.layout.model(ref.id, ref.revision)) for ref in service.sizes)
     return all(re.search(rf"(?<![^\s\"']){re.escape(path)}(?![^\s\"'])", written) for path in paths)
 
 

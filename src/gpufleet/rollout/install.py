@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpufleet.agent.actions import stack
-from gpufleet.agent.actions.models import DOWNLOAD_SECONDS
+from gpufleet.agent.actions.hubs import DOWNLOAD_SECONDS
 from gpufleet.agent.protocol.releases import Release
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.changes import Changes

@@ -9,11 +9,13 @@ from pathlib import Path
 from gevent.lock import Semaphore
 
 from gpufleet.agent.actions import models, stack, store
-from gpufleet.agent.actions.models import DOWNLOAD_SECONDS, RESOLVE_SECONDS, as_stored
+from gpufleet.agent.actions.hubs import DOWNLOAD_SECONDS, RESOLVE_SECONDS
+from gpufleet.agent.actions.models import as_stored
 from gpufleet.agent.actions.sources import download_settings
 from gpufleet.agent.core.common import PROGRESS_SECONDS, human_size
+from gpufleet.agent.core.model_manifest import is_commit
 from gpufleet.agent.protocol.stacks import HubClient, SourceSettings, StoredFile
-from gpufleet.fleet.fleet import Fleet, is_commit
+from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.changes import Changes
 from gpufleet.settings import ModelRef
 from gpufleet.stacks import origins
@@ -68,20 +70,22 @@ def _commit(remote: Remote, changes: Changes, ref: ModelRef, hub: HubClient | No
             pin.commit = ref.revision
         elif pin.commit is None and hub:
             resolve = remote.call(models.resolve, 2 * RESOLVE_SECONDS)
-            pin.commit = resolve(changes.snapshot.layout, hub, ref.model, ref.revision)
+            pin.commit = resolve(changes.snapshot.layout, hub, ref.id, ref.revision)
     return pin.commit
 
 
 def send_models(fleet: Fleet, remote: Remote, changes: Changes) -> None:
     layout, tools = changes.snapshot.layout, changes.hub_stack
-    hub: HubClient | None = {"stack": tools.id, "sources": sources_for(fleet, remote)} if tools else None
+    hub: HubClient | None = None
+    if changes.models and not changes.bundle:
+        hub = {"stack": tools.id if tools else None, "sources": sources_for(fleet, remote)}
     for ref in changes.models:
         commit = _commit(remote, changes, ref, hub)
         manifest = changes.bundle.manifest(ref) if changes.bundle else None
         if changes.bundle and manifest:
             upload(remote, changes, [(changes.bundle.path(file), file) for file in as_stored(manifest)])
         install = remote.run(models.install, DOWNLOAD_SECONDS)
-        install(layout, ref.model, ref.revision, manifest, hub, changes.users_of(ref), commit)
+        install(layout, ref.id, ref.revision, manifest, hub, changes.users_of(ref), commit)
     for archive in changes.archives:
         upload(remote, changes, [(part.source, part.to_json()) for part in archive.parts])
         users = changes.users_of(archive)

@@ -205,6 +205,7 @@ class Worker(Member, Backend):
 
     def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
         given, size = _load_options(*self.args), self.size(planned)
+        yield from fastchat_loading.of_environment(self.env, lock)
         if _has_own_loader(given):
             yield from fastchat_loading.of_loader(given, lock)
             return
@@ -229,7 +230,7 @@ class Worker(Member, Backend):
         return language_model(size, storage, len(gpus), split=len(gpus), tokens=self.cache_tokens, advice=advice)
 
     def memory_settings(self, planned: PlannedService) -> object:
-        return [self.model, self.revision, self.cache_tokens, vars(_load_options(*self.args))]
+        return [self.model_refs()[0].id, self.revision, self.cache_tokens, vars(_load_options(*self.args))]
 
     def _memory_flag(self, planned: PlannedService) -> list[str]:
         """Without it, FastChat fills the first GPU to 85% and leaves it no room for its share of the KV cache."""
@@ -245,7 +246,7 @@ class Worker(Member, Backend):
         return [self.find_controller(declared, directory)]
 
     def process(self, planned: PlannedService) -> Process:
-        path = str(planned.layout.model(self.model, self.revision))
+        path = str(self.folder(planned))
         arguments = [
             *("--worker-address", planned.url, "--controller-address", controller_of(planned).url),
             *("--model-path", path, "--model-names", ",".join(self.served_names(managed=True))),

@@ -1,7 +1,7 @@
 """How FastChat 0.2.36 loads a model through transformers, and how the two keep it."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpufleet.services.memory import Storage
 from gpufleet.services.obstacles import CAUSAL, Obstacle
@@ -47,6 +47,14 @@ def of_loader(given: argparse.Namespace, lock: Lockfile) -> Iterator[Obstacle]:
         if chosen and lacking(lock, (package,)):
             fix = f"Take it out of args, or make a stack that has it. {lock_line(lock, [package])}"
             yield Obstacle(f"{flag} needs {package}, and {lock.name} lacks that", fix)
+
+
+def of_environment(env: Mapping[str, str], lock: Lockfile) -> Iterator[Obstacle]:
+    if env.get("FASTCHAT_USE_MODELSCOPE", "").lower() == "true" and lacking(lock, ("modelscope",)):
+        yield Obstacle(
+            f"FASTCHAT_USE_MODELSCOPE needs a package that {lock.name} lacks, and services do not download",
+            'Take it out of env, and set "model_source": "modelscope".',
+        )
 
 
 def _cannot_move(method: str, lock: Lockfile) -> bool:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,7 +13,7 @@ from gpufleet.agent.protocol.results import Embedding, Generation, Samples
 from gpufleet.agent.trials.judging import EMBED_CHECK, garbage, is_sane
 from gpufleet.errors import PlanProblem
 from gpufleet.services.base import DeclaredService, GpuService, Label, PlannedService, Results, Service, Trial, waiver
-from gpufleet.settings import Invalid, ModelName, ModelRef, Revision, Seconds, Settings, Text, matching, whole_number
+from gpufleet.settings import Invalid, ModelName, ModelRef, NamesModel, Seconds, Settings, Text, matching, whole_number
 from gpufleet.snapshot.models import ModelSize
 
 GENERATION = Label[Generation](GENERATE)
@@ -69,14 +70,13 @@ class AnswersPrompts(Service):
         return cls.generate_check if task == GENERATE else EMBED_CHECK
 
 
-class LanguageService(GpuService, AnswersPrompts):
+class LanguageService(GpuService, AnswersPrompts, NamesModel):
     """It runs one language model, which gpufleet fetches, sizes and judges."""
 
     no_text: ClassVar[str] = "does not finish a stream"
     """How a finding says that a generation failed."""
 
     model: ModelName
-    revision: Revision = "main"
     task: Literal["generate", "embed"] | None = None
     cache_tokens: Annotated[int, BeforeValidator(whole_number(1, 10**8))] | None = None
     sample: Sample = Sample()
@@ -87,7 +87,11 @@ class LanguageService(GpuService, AnswersPrompts):
         return self
 
     def model_refs(self) -> list[ModelRef]:
-        return [ModelRef(self.model, self.revision)]
+        return [self.ref_to(self.model)]
+
+    def folder(self, planned: PlannedService) -> Path:
+        """Where its model's files are on the host."""
+        return planned.layout.model(self.model_refs()[0].id, self.revision)
 
     def size(self, planned: PlannedService) -> ModelSize:
         return planned.sizes[self.model_refs()[0]]

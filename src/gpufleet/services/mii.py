@@ -190,7 +190,7 @@ class Mii(LanguageService, Listens, LoadsOps):
     def _options(self, planned: PlannedService) -> dict[str, Any]:
         ids = [gpu.index for gpu in planned.gpus]
         return {
-            "model_name_or_path": str(planned.layout.model(self.model, self.revision)),
+            "model_name_or_path": str(self.folder(planned)),
             "deployment_name": self.name,
             "tensor_parallel": self._ranks,
             "replica_num": self.replicas,

@@ -19,7 +19,7 @@ from gpufleet.settings import (
     LocalPath,
     ModelName,
     ModelRef,
-    Revision,
+    NamesModel,
     Seconds,
     Settings,
     Text,
@@ -84,7 +84,7 @@ class Sample(Settings):
         return {"base64": base64.b64encode(body).decode(), **judging}
 
 
-class Model(Settings):
+class Model(NamesModel):
     """A finished `archive`, or a `handler` and the files to build one from."""
 
     archive: LocalPath | None = None
@@ -93,7 +93,6 @@ class Model(Settings):
     model_file: LocalPath | None = None
     extra_files: list[LocalPath] = []
     model: ModelName | None = None
-    revision: Revision = "main"
     config: Config = {}
     requirements: Annotated[str | list[str], PlainValidator(_requirements)] | None = None
     workers: Workers | None = None
@@ -133,7 +132,7 @@ class Model(Settings):
 
     @property
     def ref(self) -> ModelRef | None:
-        return ModelRef(self.model, self.revision) if self.model else None
+        return self.ref_to(self.model) if self.model else None
 
     @property
     def worker_bounds(self) -> WorkerRange:
@@ -177,6 +176,6 @@ class Model(Settings):
             {
                 "options": options,
                 "config": self.config,
-                "model": {"model": self.ref.model, "revision": self.ref.revision} if self.ref else None,
+                "model": {"model": self.ref.id, "revision": self.ref.revision} if self.ref else None,
             },
         )

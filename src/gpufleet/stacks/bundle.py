@@ -5,7 +5,8 @@ import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from gpufleet.agent.actions.models import as_stored, fetch
+from gpufleet.agent.actions import hubs
+from gpufleet.agent.actions.models import as_stored
 from gpufleet.agent.actions.sources import Sources
 from gpufleet.agent.actions.store import download, path_in
 from gpufleet.agent.core.common import HostError, say
@@ -53,12 +54,12 @@ class Bundle:
         manifest = self.manifest(model)
         if not manifest or any(sha256_file(self.path(file)) != file["sha256"] for file in as_stored(manifest)):
             draft = self.folder / f".partial-{digest_of(model.label)}"
-            revision = self.commit(model) or model.revision
-            manifest = fetch(sys.executable, model.model, revision, draft, Sources(**origins.sources(env)).env)
+            client = hubs.Client(Sources(**origins.sources(env)), sys.executable, draft)
+            manifest = hubs.fetch(client, model.id, model.revision, self.commit(model), draft)
             for file in as_stored(manifest):
                 self.path(file).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(draft / file["path"], self.path(file))
-            self._models[model.label] = manifest | {"revision": model.revision}
+            self._models[model.label] = manifest
             self._save()
             delete(draft)
         say(f"model {model.label}: commit {manifest['commit']}, verified")

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from gpufleet.fleet.fleet import Fleet, is_commit
+from gpufleet.agent.core.model_manifest import is_commit
+from gpufleet.fleet.fleet import Fleet
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.snapshots import collect_snapshots

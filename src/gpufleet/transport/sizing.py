@@ -1,19 +1,20 @@
 """The sizes of models that hosts do not have yet, from the bundle or the hub: a few small reads for each model."""
 
+import os
 import urllib.request
-from collections.abc import Mapping
-from functools import cache
-from http.client import HTTPException
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import gevent
 from gevent.pool import Pool
 
+from gpufleet.agent.actions import modelscope
 from gpufleet.agent.actions.models import as_stored
-from gpufleet.agent.core.common import mask_credentials
+from gpufleet.agent.core.common import HostError, mask_credentials
+from gpufleet.agent.core.layout import MODELSCOPE
 from gpufleet.agent.probe import model_size
-from gpufleet.agent.protocol import readings
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
@@ -23,6 +24,10 @@ from gpufleet.snapshot.models import ModelSize
 from gpufleet.stacks.bundle import Bundle
 
 HUB_SECONDS = 20
+HUGGINGFACE_VARIABLES = ("HF_ENDPOINT", "HF_TOKEN")
+
+Files = tuple[Mapping[str, int | None], model_size.Reader]
+"""The sizes of a model's files, and a way to read them."""
 
 
 @cache
@@ -37,12 +42,14 @@ def _in_bundle(folder: Path, model: ModelRef) -> ModelSize:
         return ModelSize(error="the bundle is damaged")
 
 
-def _ask_hub(model: ModelRef, endpoint: str | None, token: str | None) -> readings.ModelSize:
+def _on_huggingface(model: ModelRef, commit: str | None, endpoint: str | None, token: str | None) -> Files:
     from huggingface_hub import HfApi, get_token, hf_hub_url
 
     # This machine's own token is for this machine's own hub.
     token = token or (None if endpoint else get_token())
-    info = HfApi(endpoint).model_info(model.model, revision=model.revision, files_metadata=True, token=token or False)
+    info = HfApi(endpoint).model_info(
+        model.model, revision=commit or model.revision, files_metadata=True, token=token or False
+    )
 
     def read(name: str, count: int) -> bytes:
         url = hf_hub_url(model.model, name, revision=info.sha, endpoint=endpoint)
@@ -52,46 +59,53 @@ def _ask_hub(model: ModelRef, endpoint: str | None, token: str | None) -> readin
         with urllib.request.urlopen(request, timeout=HUB_SECONDS) as response:
             return bytes(response.read(count))
 
-    def at_once(work: Any, names: list[str]) -> list[Any]:
-        def attempt(name: str) -> Any:
-            try:
-                return work(name)
-            except (
-                OSError,
-                HTTPException,
-                ValueError,
-                AttributeError,
-            ) as error:  # raised below, where gevent does not print it
-                return error
-
-        results: list[Any] = Pool(8).map(attempt, names)
-        for error in (result for result in results if isinstance(result, Exception)):
-            raise error
-        return results
-
-    return model_size.measure({file.rfilename: file.size for file in info.siblings or []}, read, at_once)
+    return {file.rfilename: file.size for file in info.siblings or []}, read
 
 
-def _on_hub(model: ModelRef, endpoint: str | None, token: str | None) -> ModelSize:
+def _on_modelscope(model: ModelRef, commit: str | None, endpoint: str | None, token: str | None) -> Files:
+    env = {modelscope.ENDPOINT: endpoint} if endpoint else dict(os.environ)
+    repository = modelscope.Repository(model.model, env | ({modelscope.TOKEN: token} if token else {}))
+    listing = repository.listing(model.revision, commit)
+    return {path: file.size for path, file in listing.files.items()}, partial(repository.beginning, listing)
+
+
+def _at_once(work: Callable[[str], Any], names: list[str]) -> list[Any]:
+    def attempt(name: str) -> Any:
+        try:
+            return work(name)
+        except Exception as error:  # raised below, where gevent does not print it
+            return error
+
+    results: list[Any] = Pool(8).map(attempt, names)
+    for error in (result for result in results if isinstance(result, Exception)):
+        raise error
+    return results
+
+
+def _on_hub(model: ModelRef, commit: str | None, endpoint: str | None, token: str | None) -> ModelSize:
+    ask = _on_modelscope if model.source == MODELSCOPE else _on_huggingface
     try:
         with gevent.Timeout(HUB_SECONDS, TimeoutError(f"no answer within {HUB_SECONDS} s")):
-            return ModelSize(**_ask_hub(model, endpoint, token))
+            return ModelSize(**model_size.measure(*ask(model, commit, endpoint, token), _at_once))
+    except HostError as failure:
+        return ModelSize(error=f"{failure.message}. {failure.fix}".rstrip("."))
     except Exception as error:  # huggingface_hub's errors differ with its version and its HTTP library
         reason = mask_credentials(" ".join(str(error).split())[:200])
         return ModelSize(error=f"the hub did not tell: {type(error).__name__}: {reason}")
 
 
-def _access(fleet: Fleet, host: FleetHost) -> tuple[str | None, str | None]:
+def _access(fleet: Fleet, host: FleetHost, model: ModelRef) -> tuple[str | None, str | None]:
+    endpoint, token = (modelscope.ENDPOINT, modelscope.TOKEN) if model.source == MODELSCOPE else HUGGINGFACE_VARIABLES
     try:
         env = fleet.download_env(host)
     except InventoryError:  # only a deploy needs the secrets
         return None, None
-    return env.get("HF_ENDPOINT", "").rstrip("/") or None, env.get("HF_TOKEN")
+    return env.get(endpoint, "").rstrip("/") or None, env.get(token)
 
 
-def _as_pinned(model: ModelRef, snapshots: list[Snapshot]) -> ModelRef:
+def _pinned(model: ModelRef, snapshots: list[Snapshot]) -> str | None:
     states = (snapshot.models.get(model.label) for snapshot in snapshots)
-    return ModelRef(model.model, next((state.commit for state in states if state and state.commit), model.revision))
+    return next((state.commit for state in states if state and state.commit), None)
 
 
 def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping[str, Snapshot]) -> None:
@@ -111,7 +125,7 @@ def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mappi
             if state and state.replace and host.settings.bundle:
                 state.size = _in_bundle(in_workspace(fleet.workspace, host.settings.bundle), model)
             elif state and state.replace and has_gpus:
-                key = (_as_pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host))
+                key = (model, _pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host, model))
                 if key not in asked:
                     asked[key] = gevent.spawn(_on_hub, *key)
                 waiting.append((state, asked[key]))

@@ -8,72 +8,34 @@ import os
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator, Mapping
+from typing import TYPE_CHECKING, Iterator
 
 from ..core import trust
-from ..core.common import PROGRESS_SECONDS, SYSTEM_PATH, HostError, mask_credentials, run, run_script, say
-from ..core.disk import delete, link_or_copy, sha256_file, write_record, write_text
+from ..core.common import PROGRESS_SECONDS, HostError, run, say
+from ..core.disk import delete, link_or_copy, write_record, write_text
 from ..core.layout import Layout, stack_environment
 from ..core.model_manifest import MANIFEST, is_inside
 from ..probe.model_files import archive_fault, checksum, inspect_download
+from . import hubs
 from .claim import changing
+from .hubs import DOWNLOAD_SECONDS
 from .lifecycle import outdate
 from .sources import Sources
 from .store import path_in
 
 if TYPE_CHECKING:
-    from ..protocol.stacks import (
-        ArchiveRequest,
-        Checksummed,
-        HubAnswer,
-        HubClient,
-        Manifest,
-        PlacedFile,
-        SourceSettings,
-    )
-
-DOWNLOAD_SECONDS = 12 * 3600
-RESOLVE_SECONDS = 120
+    from ..protocol.stacks import ArchiveRequest, HubClient, Manifest, PlacedFile
 
 
-def _ask_hub(python: str | Path, model: str, revision: str, folder: Path | None, env: Mapping[str, str]) -> HubAnswer:
-    token_file = Path(os.path.expanduser(env.get("HF_HOME", "~/.cache/huggingface"))) / "token"
-    home = {"HF_TOKEN_PATH": env.get("HF_TOKEN_PATH", str(token_file))}
-    home["HF_HOME"] = str(folder / ".cache") if folder else env["TMPDIR"]
-    env = {"PATH": SYSTEM_PATH, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONNOUSERSITE": "1", **env, **home}
-    arguments = {"model": model, "revision": revision, "folder": folder and str(folder)}
-    token = env.pop("HF_TOKEN", "")
-    options = {"env": env, "cwd": Path("/"), "stdin": token, "doing": f"downloading {model}" if folder else ""}
-    result = run_script(python, "hub", arguments, DOWNLOAD_SECONDS if folder else RESOLVE_SECONDS, **options)
-    if "error" in result:
-        error = result["error"].replace(token, "***") if token else result["error"]
-        raise HostError(
-            mask_credentials(f"cannot download {model} at {revision}: {error}"),
-            "Check `model` and `revision`. A gated model needs `hub_token`; a host without internet needs a `bundle`.",
-        )
-    return {"commit": result["commit"], "files": result["files"]}
-
-
-def _hub_env(layout: Layout, sources: SourceSettings) -> dict[str, str]:
-    return {**Sources(**sources).env, "TMPDIR": str(layout.scratch)}
+def _client(layout: Layout, hub: HubClient) -> hubs.Client:
+    python = layout.stacks / hub["stack"] / "bin/python" if hub["stack"] else None
+    return hubs.Client(Sources(**hub["sources"]), python, layout.scratch)
 
 
 def resolve(layout: Layout, hub: HubClient, model: str, revision: str) -> str:
     """Ask the hub for the commit that a branch or tag stands for now."""
     with changing(layout):
-        python = layout.stacks / hub["stack"] / "bin/python"
-        return _ask_hub(python, model, revision, None, _hub_env(layout, hub["sources"]))["commit"]
-
-
-def fetch(python: str | Path, model: str, revision: str, folder: Path, env: Mapping[str, str]) -> Manifest:
-    """Download a model into `folder`, resuming what is there, and return its manifest."""
-    folder.mkdir(parents=True, exist_ok=True)
-    result = _ask_hub(python, model, revision, folder, env)
-    delete(folder / ".cache")
-    files: dict[str, Checksummed] = {
-        name: {"size": (folder / name).stat().st_size, "sha256": sha256_file(folder / name)} for name in result["files"]
-    }
-    return {"model": model, "revision": revision, "commit": result["commit"], "files": files}
+        return hubs.commit_of(_client(layout, hub), model, revision)
 
 
 def as_stored(manifest: Manifest) -> list[PlacedFile]:
@@ -158,8 +120,7 @@ def install(
                 _unpack(layout, manifest, draft)
             else:
                 assert hub
-                python, env = layout.stacks / hub["stack"] / "bin/python", _hub_env(layout, hub["sources"])
-                manifest = {**fetch(python, model, recorded or commit or revision, draft, env), "revision": revision}
+                manifest = hubs.fetch(_client(layout, hub), model, revision, recorded or commit, draft)
             if not recorded:
                 _refuse_other_files(folder, manifest)
             _put_in_place(draft, folder, manifest)

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 from ..core.disk import text_or_empty
 from ..core.processes import login_environment
 
-_SETTING = re.compile(r"(?i)(pip|uv|hf|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc")
+_SETTING = re.compile(r"(?i)(pip|uv|hf|modelscope|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc")
 STALL_SECONDS = 120
 
 
@@ -67,12 +67,12 @@ class Sources:
         if pip.get("proxy"):
             self.env = {"http_proxy": pip["proxy"], "https_proxy": pip["proxy"], **self.env}
         # urllib reads proxies and their exceptions from the environment alone.
-        os.environ.update(self.env)
+        os.environ.update({name: value for name, value in self.env.items() if not name.endswith("_TOKEN")})
         context = ssl.create_default_context()
         for bundle in (pip.get("cert"), self.env.get("REQUESTS_CA_BUNDLE"), self.env.get("CURL_CA_BUNDLE")):
             if bundle and os.path.isfile(bundle):
                 context.load_verify_locations(bundle)
-        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
+        self.opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
 
     def open(self, url: str) -> Any:
         parts = urlsplit(url)
@@ -81,7 +81,7 @@ class Sources:
         login = self._login(url)
         if login:
             request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-        return self._opener.open(request, timeout=STALL_SECONDS)
+        return self.opener.open(request, timeout=STALL_SECONDS)
 
     def _login(self, url: str) -> str | None:
         wanted = urlsplit(url)

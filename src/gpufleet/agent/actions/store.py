@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ..protocol.stacks import Package, StoredFile
 
 ATTEMPTS = 3
+# Errors that no other attempt at a download would mend.
+OWN_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def path_in(store: Path, file: StoredFile) -> Path:
@@ -77,8 +79,8 @@ class _Download:
                     return
                 reason = "its checksum is not the lock's"
             except (OSError, http.client.HTTPException) as error:
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-                    raise  # our own disk, not the network
+                if getattr(error, "errno", None) in OWN_DISK:
+                    raise
                 reason = str(error)
         origin = self.sources.channel if file.get("subdir") else self.sources.index
         raise HostError(

@@ -15,6 +15,8 @@ HEALTH = "health.json"
 TOOLS = "tools"
 # Marks the folder of a deleted stack, in which a user's files remain.
 LEFT_OVER = ".not-a-stack"
+# Goes before the id of a model from there. An id on Hugging Face has at most two parts, so none is mistaken for one.
+MODELSCOPE = "modelscope"
 UNITS = Path("/etc/systemd/system")
 
 

@@ -20,6 +20,10 @@ MANIFEST = "gpufleet-model.json"
 LIMIT = 16 << 20
 
 
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
 def is_inside(name: str) -> bool:
     return not Path(name).is_absolute() and ".." not in Path(name).parts and bool(Path(name).parts)
 

@@ -148,6 +148,7 @@ class SeenStack(TypedDict):
 
 class ModelName(TypedDict):
     model: str
+    """A folder, an id on Hugging Face, or modelscope/OWNER/NAME."""
     revision: str
 
 
@@ -157,8 +158,8 @@ class Manifest(ModelName):
 
 
 class HubClient(TypedDict):
-    stack: str
-    """The id of the stack that has it."""
+    stack: str | None
+    """The id of the stack that has Hugging Face's. ModelScope needs none."""
     sources: SourceSettings
 
 
