@@ -79,7 +79,8 @@ def test_every_test_passes_in_a_fresh_copy_without_a_network(rehearsal, in_conta
     assert sum(path.stat().st_size for path in clone.rglob("*")) < 40 << 20
 
     outcomes = rehearsal.run(*enter, clone / "run", "--offline", *words, env=python)
-    assert set(outcomes.values()) == {"pass"}, rehearsal.text
+    # lab/test_stacks.py runs that one, on the stack that it needs.
+    assert [(name[:12], one) for name, one in outcomes.items() if one != "pass"] == [("test_a_bloom", "skipped")]
     assert len(outcomes) == sum(path.read_text().count("\ndef test_") for path in ROOT.glob("tests/gpu/test_*.py"))
     assert "built, loaded and ran an extension; " in rehearsal.text
     assert "fused_adam: within " in rehearsal.text

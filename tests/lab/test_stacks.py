@@ -1,15 +1,19 @@
-"""cu128 and cu117, installed and serving, and a shared wheel. test_op_builds.py has what compiles for long."""
+"""The older stacks, installed and serving, and a shared wheel. test_op_builds.py has what compiles for long."""
 
+import re
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from gpufleet.diagnosis import diagnose_text
+from tests.gpu import injection
 from tests.lab import tiny_models
 from tests.lab.hosts import lab
 from tests.lab.stacks import SERVING, STACK, Site
-from tests.support import eventually, having
+from tests.support import BIN, eventually, having
+from tests.test_gpu_suite import Rehearsal
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
@@ -58,6 +62,25 @@ class TestCu128:
         assert f"a dead build of ops has left {lock}" in site.the_failure("a", "extensions.locks")["message"]
         site.invoke("repair", "--yes", status=None)
         site.a.sh(f"test ! -e {lock}")
+
+    def test_only_cu128_bloom_injects_into_bloom_and_it_serves_too(self, site):
+        inject = f"cd /tmp && /opt/gpufleet/current/run python {injection.SCRIPT} cpu"
+        (cause,) = diagnose_text(site.a.run(inject, status=1).text).causes
+        assert (cause.check, "cu128-bloom" in cause.fix) == ("stack.packages", True)
+
+        site.a.sh("rm -r /opt/gpufleet/stacks/cu128-*")  # for room
+        worker = {key: SERVING[key] for key in ("device", "fastchat_controller", "fastchat_workers")}
+        site.write(a=worker | {"stack": "cu128-bloom", "deepspeed_ops": []})
+        site.deploy("serve", "cu128-bloom")
+        site.a.sh("systemctl stop 'gpufleet-*'")
+        with tempfile.TemporaryDirectory(dir=site.a.opt) as folder:
+            folder = Path(folder)
+            Rehearsal(folder)
+            inside = f"/opt/{folder.name}"
+            env = f"LD_LIBRARY_PATH={inside} PYTHONPATH={inside} SIMNVML_FILE={inside}/gpus.txt"
+            test = f"{BIN}/gpufleet test --gpu --python {STACK}/bin/python --output {inside}/results"
+            said = site.a.sh(f"{env} PYTEST_ADDOPTS='--on-cpus -k bloom' {test}", timeout=900)
+        assert re.search(r"(?s)injection: the logits are within \de-0[3-9] .* 1 passed", said)
 
 
 def test_cu117_serves():

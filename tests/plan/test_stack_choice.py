@@ -1,7 +1,9 @@
 import pytest
 
+from gpufleet.plan.changes import Changes
 from gpufleet.snapshot.tooling import HostToolkit
 from tests.fakes import FakeFleet, driver, plan_of
+from tests.support import ROOT
 
 H100, V100, RTX_4090, A100, B200, P100, K20 = (9, 0), (7, 0), (8, 9), (8, 0), (10, 0), (6, 0), (3, 5)
 
@@ -89,10 +91,39 @@ def test_cu117_takes_the_hosts_nearest_cuda_11(versions, chosen, architecture):
 
 def test_without_one_it_says_which_ops_it_goes_without():
     toolkits = [HostToolkit(home="/usr/local/cuda", version="12.1")]
-    plan = plan_of({"deepspeed_ops": ["fused_lamb"]}, driver=host("515.105.01", A100), toolkits=toolkits)
+    plan = plan_of({}, driver=host("515.105.01", A100), toolkits=toolkits)
     assert (plan.stack.build.ops, plan.problems) == ([], [])
-    assert plan.notes[0].message.endswith("cu117 goes without fused_lamb")
+    assert plan.notes[0].message.endswith("cu117 goes without fused_adam")
     assert plan_of({}, driver=host("550.54.15", A100), toolkits=toolkits).stack.build.toolkit is None
+
+
+CUDA_11 = [HostToolkit(home="/usr/local/cuda", version="11.8")]
+
+
+@pytest.mark.parametrize(
+    ("data", "driver_and_gpu", "toolkits", "words"),
+    [
+        ({"deepspeed_ops": ["transformer_inference"]}, ("515.105.01", A100), [], "has no CUDA 11 toolkit"),
+        ({"deepspeed_ops": ["fused_adam"]}, ("515.105.01", A100), [], "deepspeed_ops has fused_adam, and"),
+        ({"deepspeed_ops": ["cutlass_ops"]}, ("550.54.15", V100), [], "needs compute capability 8.0, and the GPUs"),
+        ({"deepspeed_ops": ["transformer_inference"]}, ("470.256.02", (5, 2)), CUDA_11, "needs compute capability 6.0"),
+        ({"deepspeed_ops": ["fused_lamb"], "device": "auto"}, ("418.87.00", V100), [], "for device cpu"),
+    ],
+)
+def test_an_op_that_is_named_and_cannot_be_built_is_refused(data, driver_and_gpu, toolkits, words):
+    plan = plan_of(data, driver=host(*driver_and_gpu), toolkits=toolkits)
+    (refusal,) = Changes.of(plan, ROOT).stack_refusals()
+    assert (words in refusal.message, plan.release, plan.notes) == (True, None, [])
+
+
+@pytest.mark.parametrize(
+    ("stack", "fix"),
+    [("cu130", 'Set "stack": "cu128-bloom".'), ("cu117", '--add "transformers==4.43.4"'), ("cu128-bloom", None)],
+)
+def test_a_stack_that_builds_the_injected_kernels_says_if_bloom_cannot_have_them(stack, fix):
+    data = {"stack": stack, "deepspeed_ops": ["transformer_inference"]}
+    plan = plan_of(data, driver=host("580.95.05", A100), toolkits=CUDA_11)
+    assert (plan.problems, [fix in note.fix for note in plan.notes]) == ([], [True] * bool(fix))
 
 
 def test_a_host_whose_services_need_no_gpu_yet_gets_a_stack_for_its_gpus():

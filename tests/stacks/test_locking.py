@@ -15,7 +15,7 @@ def parsed(text, name="mine", workspace=ROOT):
     return parse_recipe(text, workspace / f"stacks/{name}.toml", find_recipes(workspace))
 
 
-@pytest.mark.parametrize("name", ["cu117", "cu128", "cu130"])
+@pytest.mark.parametrize("name", ["cu117", "cu128", "cu128-bloom", "cu130"])
 def test_a_built_in_lock_is_what_its_recipe_and_writer_give(tmp_path, name):
     lock, recipe = LOCKS[name], parsed((ROOT / f"stacks/{name}.toml").read_text(), name)
     text = (ROOT / f"stacks/{name}.lock.json").read_text()
@@ -143,6 +143,7 @@ def test_lock_derives_a_stack_and_moves_only_what_it_must(tmp_path):
     assert [mine.transformers.knows(name, "AutoModelForCausalLM") for name in ("gpt_oss", "llava")] == [True, False]
     workspace.write({"@local": {"device": "cpu", "stack": "mine", "prefix": str(tmp_path / "prefix")}})
     assert workspace.json("plan", status=None)["hosts"]["@local"]["stack"] == "mine"
+    workspace.run(*words, "modelscope transformers==4.57.1", timeout=900)  # as a fix may be followed twice
     assert "exists already" in workspace.run(*words, "einops", status=2).stderr
 
 

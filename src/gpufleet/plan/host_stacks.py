@@ -8,7 +8,7 @@ from gpufleet.fleet.host import FleetHost
 from gpufleet.fleet.stacks import Locks, followers, under_classic_key
 from gpufleet.plan.installed import current_stacks, lock_name, released_stack
 from gpufleet.plan.model import StackPlan
-from gpufleet.plan.ops import Needs, lacking, plan_build, unbuildable
+from gpufleet.plan.ops import Needs, lacking, plan_build, unbuildable, without_bloom, without_nvcc
 from gpufleet.plan.stack import NO_GPU_NEEDED, Choice, choose_for_host, choose_for_service, takes_gpus
 from gpufleet.services import KINDS
 from gpufleet.services.base import Service
@@ -61,6 +61,8 @@ class HostStacks:
             self.by_service[spec.name] = self.by_id.setdefault(stack.id, stack)
         self.problems = [problem for one in [hosts, *choices.values()] if one for problem in one.problems]
         self.problems = self.problems or list(self._build_problems())
+        notes = (note(stack) for stack in self.by_id.values() for note in (without_nvcc, without_bloom))
+        self.notes = [] if self.problems else list(dict.fromkeys(filter(None, notes)))
 
     def _build_problems(self) -> Iterator[PlanProblem]:
         for spec in self._host.services.values():

@@ -14,6 +14,13 @@ from gpufleet.snapshot.stacks import Build
 from gpufleet.snapshot.tooling import HostToolkit
 from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
+from gpufleet.stacks.mending import lock_line
+
+# DeepSpeed's builders compile these for no older GPU.
+LEAST_CAPABILITY = {
+    **dict.fromkeys(("inference_core_ops", "ragged_ops", "transformer_inference"), 6),
+    **dict.fromkeys(("cutlass_ops", "ragged_device_ops"), 8),
+}
 
 
 @dataclass(frozen=True)
@@ -65,11 +72,20 @@ def lacking(stack: StackPlan, spec: Service) -> Iterator[PlanProblem]:
 
 
 def unbuildable(stack: StackPlan, chosen: list[str] | None) -> Iterator[PlanProblem]:
-    """Yield a problem if the inventory names ops that are not for the stack's device."""
-    table, device = stack.lock.deepspeed_ops, stack.build.accelerator
-    if table and (absent := [op for op in chosen or [] if op not in table[device]]):
-        message = f"{', '.join(absent)} cannot be built for device {device}"
+    """Yield a problem if the inventory names ops that the stack cannot build on this host."""
+    lock, build = stack.lock, stack.build
+    named = (chosen or []) if lock.deepspeed_ops else []
+    newest = max((Version(one).major for one in build.architectures), default=None)
+    if absent := [op for op in named if op not in lock.deepspeed_ops[build.accelerator]]:
+        message = f"{', '.join(absent)} cannot be built for device {build.accelerator}"
         yield PlanProblem("extensions.abi", message, "Take it out of deepspeed_ops.")
+    elif named and stack.omitted_ops:
+        message = f"deepspeed_ops has {', '.join(named)}, and the host has no CUDA {_cuda_major(lock)} toolkit"
+        fix = f"{_get_toolkit(lock)} Or upgrade the driver for a newer stack, which brings its own, or set []."
+        yield PlanProblem("toolkit.files", f"{message} for {lock.name} to build with", fix)
+    elif newest and (op := next((op for op in named if newest < LEAST_CAPABILITY.get(op, 0)), None)):
+        message = f"{op} needs compute capability {LEAST_CAPABILITY[op]}.0, and the GPUs have"
+        yield PlanProblem("gpu.arch", f"{message} {' and '.join(build.architectures)}", "Take it out of deepspeed_ops.")
 
 
 def plan_build(
@@ -109,3 +125,14 @@ def without_nvcc(stack: StackPlan) -> PlanProblem | None:
     lost = ", ".join(stack.omitted_ops) or "new extensions"
     message = f"the host has no CUDA {_cuda_major(stack.lock)} toolkit, so {stack.lock.name} goes without {lost}"
     return PlanProblem("toolkit.files", message, _get_toolkit(stack.lock))
+
+
+def without_bloom(stack: StackPlan) -> PlanProblem | None:
+    transformers = stack.lock.transformers
+    if "transformer_inference" not in stack.build.ops or not (transformers and transformers.is_from("4.44")):
+        return None
+    message = f"DeepSpeed injects no kernels into BLOOM under {transformers} of {stack.lock.name}"
+    # It needs driver 525, which a host with CUDA 11 lacks.
+    shipped = 'Set "stack": "cu128-bloom".' if _cuda_major(stack.lock) > 11 else None
+    fix = shipped or lock_line(stack.lock, ["transformers==4.43.4"])
+    return PlanProblem("stack.packages", message, f"That matters only for BLOOM. {fix}")

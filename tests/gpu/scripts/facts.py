@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 
 # As the services have it.
@@ -18,6 +19,6 @@ facts = {
     "architectures": torch.cuda.get_arch_list(),
     # Before 2.5, torch gives no UUID.
     "gpus": [{"capability": [one.major, one.minor], "uuid": str(getattr(one, "uuid", ""))} for one in devices],
-    "packages": [name for name in ("deepspeed", "transformers") if find_spec(name)],
+    "packages": {name: version(name) for name in ("deepspeed", "transformers") if find_spec(name)},
 }
 print(json.dumps(facts))

@@ -22,6 +22,10 @@ _CUDA_HEADER = (
     r"|(cu(da|blas|fft|rand|solver|sparse|Complex)|nv(To|rtc|tx|functional)|sm_\d|cooperative_groups).*"
     r"|(common|device|driver|host|math|surface|texture|vector)_\w+\.h(pp)?"
 )
+# DeepSpeed's transformer ops include it, and call nothing of it. It has a package of its own, and adding that to
+# the locks would install every stack anew.
+_PROFILER_HEADER = "cuda_profiler_api.h"
+_NO_PROFILER = "// Left empty by gpufleet. For the profiler's functions, derive a stack with NVIDIA's package of it.\n"
 
 
 def _merge(folders: list[Path], target: Path) -> None:
@@ -56,6 +60,8 @@ def link(folder: Path, lock: SentLock, host_toolkit: HostToolkit | None) -> None
 
     # nvcc generates code for its own headers. The libraries are torch's, which are the ones that get loaded.
     _merge([root / "include" for root in ([programs] if host_toolkit and programs else []) + roots], home / "include")
+    if not (home / "include" / _PROFILER_HEADER).exists():
+        write_text(home / "include" / _PROFILER_HEADER, _NO_PROFILER)
     (home / "lib64").mkdir()
     for library in (library for root in roots for library in sorted((root / "lib").glob("lib*"))):
         # NVIDIA's wheels lack the unversioned names that a linker looks for.
