@@ -21,7 +21,7 @@ collect_ignore = ["gpu"]
 # runs any file of the first two lines deploys a main fleet, which takes minutes.
 LONGEST = (
     ("lab/test_changes", "lab/test_faults", "lab/test_serving"),
-    ("lab/test_canary", "lab/test_distributed", "lab/test_embeddings", "lab/test_live", "lab/test_secrets"),
+    tuple(f"lab/test_{name}" for name in ("canary", "distributed", "embeddings", "live", "own_code", "secrets")),
     ("test_demo",),
     ("lab/test_stacks",),
     ("lab/test_rollouts",),

@@ -133,7 +133,7 @@ def test_what_the_stack_cannot_load_is_refused(config, options, words):
 @pytest.mark.parametrize(
     ("config", "options", "note"),
     [
-        (LLAMA | {"model_type": "baichuan"} | OWN_CODE, {"stack": "cu117"}, None),
+        (LLAMA | {"model_type": "baichuan"} | OWN_CODE, {"stack": "cu117"}, "runs its own code"),
         ({"model_type": "mpnet", "architectures": ["MPNetModel"]}, {}, None),
         (quantized("fp8"), {"gpu": L4}, None),
         (quantized("gptq"), {"args": ["--gptq-wbits", "4"]}, None),

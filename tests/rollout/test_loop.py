@@ -135,7 +135,11 @@ def test_repairs_go_on_after_a_failure_but_not_without_their_controller(hosts):
 
 @pytest.mark.parametrize(
     ("kind", "before", "after"),
-    [("switch", ["w0 fastchat.controller"], ["ctl verify"]), ("restart", [], ["ctl verify"]), ("go_back", [], [])],
+    [
+        ("switch", ["w0 fastchat.controller", "w0 own_code.rehearse"], ["ctl verify"]),
+        ("restart", [], ["ctl verify"]),
+        ("go_back", [], []),
+    ],
 )
 def test_every_move_leaves_the_traffic_and_returns_on_the_host_that_is_named(
     hosts, behind_a_router, kind, before, after

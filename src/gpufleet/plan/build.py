@@ -14,7 +14,6 @@ from gpufleet.plan.host_stacks import HostStacks
 from gpufleet.plan.loading import judge_loading
 from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.plan.occupancy import Occupancy
-from gpufleet.plan.ops import without_nvcc
 from gpufleet.plan.placement import place
 from gpufleet.plan.ports import allot_ports
 from gpufleet.plan.release import choose_manager, entries_without_wait, make_release, privilege_problems, process_of
@@ -149,7 +148,7 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     chosen, manager = HostStacks(fleet.locks, plan.host, snapshot), choose_manager(plan, snapshot)
     plan.stack, plan.stacks, problems = chosen.own, chosen.by_id, chosen.problems
     plan_tools(fleet, plan, snapshot, manager)
-    plan.notes += dict.fromkeys(filter(None, map(without_nvcc, plan.stacks.values())))
+    plan.notes += chosen.notes
     for service in plan.services:
         stack = chosen.by_service[service.name]
         service.stack, service.lock = snapshot.layout.stacks / stack.id, stack.lock
@@ -166,7 +165,8 @@ def _complete(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
         problems += judge_loading(plan, occupancy, fleet.locks.values())
     if not problems:
         problems += _size_up(plan, occupancy)
-    plan.notes += [note for service in plan.services for note in service.spec.unjudged(service)]
+    for service in plan.services:
+        plan.notes += [*service.spec.remarks(service), *service.spec.unjudged(service)]
     problems += privilege_problems(plan, snapshot)
     problems += _address_problems(plan.host, plan.services, snapshot)
     plan.problems = list(dict.fromkeys(problems))

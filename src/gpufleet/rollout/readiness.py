@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.protocol.releases import Health
 from gpufleet.agent.trials import readiness
 from gpufleet.diagnosis import diagnose_text
 from gpufleet.plan.health_record import health_of
-from gpufleet.rollout.trials import first_error
-from gpufleet.services.base import PlannedService
+from gpufleet.rollout.trials import first_error, result_of
+from gpufleet.services.base import Label, PlannedService
 from gpufleet.settings import Invalid
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.reply import StepFailed
@@ -79,9 +80,18 @@ def _reach_upstreams(remotes: Mapping[str, Remote], services: list[PlannedServic
             raise HostError(message, f"Bring that back, or deploy {peer.host} first. No service was touched.")
 
 
+def _try_settings(remotes: Mapping[str, Remote], service: PlannedService) -> None:
+    results: dict[Label, Any] = {}
+    for trial in service.spec.preflight_trials(service):
+        results[trial.label] = result_of(remotes, trial)
+        if error := results[trial.label]["error"]:
+            raise HostError(f"{service.name}: {error}", "Correct the inventory. No service was touched.")
+    for problem in service.spec.preflight_problems(service, lambda _, label: results.get(label)):
+        raise HostError(f"{service.name}: {problem.message}", problem.fix)
+
+
 def preflight(remotes: Mapping[str, Remote], services: list[PlannedService]) -> None:
     """Try what the services that are about to start will need."""
     _reach_upstreams(remotes, services)
     for service in services:
-        if error := first_error(remotes, service.spec.preflight_trials(service)):
-            raise HostError(f"{service.name}: {error}", "Correct the inventory. No service was touched.")
+        _try_settings(remotes, service)

@@ -191,7 +191,7 @@ class Worker(Member, Backend):
     conv_template: Name | None = None
     drain_timeout: Seconds = 120
 
-    def _auto_class(self, planned: PlannedService, gpus: list[Gpu]) -> str:
+    def auto_class(self, planned: PlannedService, gpus: list[Gpu]) -> str:
         """FastChat chooses it by words in the model's name."""
         name = self.model.lower()
         compresses_t5 = self._compresses(gpus) and self.size(planned).family in ("t5", "mt5", "umt5", "longt5")
@@ -209,7 +209,7 @@ class Worker(Member, Backend):
         if _has_own_loader(given):
             yield from fastchat_loading.of_loader(given, lock)
             return
-        auto_class = self._auto_class(planned, gpus)
+        auto_class = self.auto_class(planned, gpus)
         yield from of_architecture(size, lock, auto_class, runs_own_code=True)
         yield from quantization.obstacles(size, lock, gpus)
         yield from fastchat_loading.of_weights(size, lock, gpus, given.dtype, self._compresses(gpus))
@@ -266,10 +266,11 @@ class Worker(Member, Backend):
         return replace(process, files=process.files | _worker_modules())
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
-        if not self.conv_template:
-            return []
-        python = f"{planned.stack}/bin/python"
-        return [trial(fastchat.template, planned.host)(python=python, name=self.conv_template, timeout=60)]
+        trials = super().preflight_trials(planned)
+        if self.conv_template:
+            python = f"{planned.stack}/bin/python"
+            trials.append(trial(fastchat.template, planned.host)(python=python, name=self.conv_template, timeout=60))
+        return trials
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
         gate = trial(fastchat_gates.worker, planned.host)(

@@ -9,15 +9,29 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
-from gpufleet.agent.protocol.results import Embedding, Generation, Samples
+from gpufleet.agent.protocol.results import Embedding, Generation, OwnCode, Samples
 from gpufleet.agent.trials.judging import EMBED_CHECK, garbage, is_sane
+from gpufleet.agent.trials.own_code import rehearse
 from gpufleet.errors import PlanProblem
-from gpufleet.services.base import DeclaredService, GpuService, Label, PlannedService, Results, Service, Trial, waiver
+from gpufleet.services import own_code
+from gpufleet.services.base import (
+    DeclaredService,
+    GpuService,
+    Label,
+    PlannedService,
+    Results,
+    Service,
+    Trial,
+    trial,
+    waiver,
+)
 from gpufleet.settings import Invalid, ModelName, ModelRef, NamesModel, Seconds, Settings, Text, matching, whole_number
+from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.models import ModelSize
 
 GENERATION = Label[Generation](GENERATE)
 EMBEDDING = Label[Embedding](EMBED)
+OWN_CODE = Label[OwnCode]("own code")
 # A text, a like one and an unlike one. The like one shares words too, so a model of any language can tell.
 TEXTS = (
     "The cat sleeps on the warm sofa.",
@@ -95,6 +109,37 @@ class LanguageService(GpuService, AnswersPrompts, NamesModel):
 
     def size(self, planned: PlannedService) -> ModelSize:
         return planned.sizes[self.model_refs()[0]]
+
+    def auto_class(self, planned: PlannedService, gpus: list[Gpu]) -> str | None:
+        """The class of transformers that it loads its model with, if it lets the model's own code stand in for that."""
+        return None
+
+    def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        size = planned.sizes.get(self.model_refs()[0])
+        if size and size.own_code and self.auto_class(planned, planned.gpus):
+            yield own_code.note(self.name, self.model, size, planned.layout.user)
+
+    def preflight_trials(self, planned: PlannedService) -> list[Trial]:
+        size, auto_class = self.size(planned), self.auto_class(planned, planned.gpus)
+        # A model that the plan could not size has come by now, and only the host has seen it.
+        if not (auto_class and (size.own_code or size.error)) or own_code.CHECK in planned.ignored:
+            return []
+        # Code of another repository is found in the service's own hub cache.
+        cache = {} if "HF_HOME" in self.env else {"HF_HUB_CACHE": f"{planned.work}/.cache/huggingface/hub"}
+        rehearsal = trial(rehearse, planned.host, OWN_CODE)(
+            runtime=planned.interpreter,
+            folder=str(self.folder(planned)),
+            auto_class=auto_class,
+            generates=self.task_of(planned) != EMBED,
+            env={"HF_HUB_OFFLINE": "1", **cache, **self.env},
+            timeout=self.start_timeout,
+        )
+        return [rehearsal]
+
+    def preflight_problems(self, planned: PlannedService, results: Results) -> Iterator[PlanProblem]:
+        found = results(planned, OWN_CODE)
+        if found and found.get("fault") and planned.lock:
+            yield own_code.refusal(self.model, found, planned.lock)
 
     def task_of(self, planned: PlannedService) -> str | None:
         """None where neither the inventory nor the files that the plan has seen tell. The host then decides."""

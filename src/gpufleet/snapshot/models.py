@@ -22,6 +22,8 @@ class ModelSize(Reading):
     has_fp8: bool = False
     own_classes: list[str] = []
     """The Auto classes of transformers that its own code stands in for."""
+    own_code: list[str] = []
+    """The files that have those classes, and its tokenizer."""
     absent_code: str | None = None
     """A module of that code that is not among its files."""
     heads: int = 0

@@ -11,7 +11,7 @@ LONGEST_NAME = 48
 
 def derived_name(lock: Lockfile, packages: Iterable[str]) -> str:
     """The same for the same need, so that services which lack the same packages share one stack."""
-    words = [word for package in sorted(packages) for word in re.findall(r"[a-z0-9][a-z0-9.]*", package.lower())]
+    words = [word for package in sorted(packages) for word in re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", package.lower())]
     name = "-".join([lock.name, *words])
     return name if len(name) <= LONGEST_NAME else f"{lock.name[:24]}-{words[0][:16]}-{digest_of(name)[:6]}"
 

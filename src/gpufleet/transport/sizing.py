@@ -111,7 +111,7 @@ def _pinned(model: ModelRef, snapshots: list[Snapshot]) -> str | None:
 def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping[str, Snapshot]) -> None:
     """Fill in the snapshots. What cannot be learnt has `error`. `replicas` tell the commits.
 
-    The hub is asked only for hosts with GPUs, so a fleet of CPUs needs no way to it from the control machine.
+    Hugging Face is asked only for hosts with GPUs, so a fleet of CPUs needs no way to it from the control machine.
     """
     asked: dict[tuple[Any, ...], Any] = {}
     waiting = []
@@ -124,7 +124,7 @@ def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mappi
             state = snapshot.models.get(model.label)
             if state and state.replace and host.settings.bundle:
                 state.size = _in_bundle(in_workspace(fleet.workspace, host.settings.bundle), model)
-            elif state and state.replace and has_gpus:
+            elif state and state.replace and (has_gpus or model.source == MODELSCOPE):
                 key = (model, _pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host, model))
                 if key not in asked:
                     asked[key] = gevent.spawn(_on_hub, *key)

@@ -45,11 +45,15 @@ def _weight_files(files: Mapping[str, int | None], read: Reader) -> list[str]:
     return [name for name in files if name.endswith(".safetensors") and "/" not in name]
 
 
-def _own_code(config: Json, files: Collection[str]) -> readings.ModelSize:
+def _own_code(config: Json, tokenizer: Json, files: Collection[str]) -> readings.ModelSize:
     """auto_map names a class as module.Class, or as repository--module.Class if it is in another repository."""
     named = {name: place for name, place in part(config, "auto_map").items() if name in _AUTO_CLASSES}
-    modules = (f"{str(place).rpartition('.')[0]}.py" for place in named.values())
-    return {"own_classes": sorted(named), "absent_code": next((one[:200] for one in modules if one not in files), None)}
+    # A slow and a fast one. The oldest tokenizers have that pair in place of a map.
+    pairs = (part(one, "auto_map").get("AutoTokenizer") or one.get("auto_map") for one in (tokenizer, config))
+    tokenizers = [place for pair in pairs if isinstance(pair, list) for place in pair[:2] if place]
+    modules = sorted({f"{str(place).rpartition('.')[0]}.py"[:200] for place in (*named.values(), *tokenizers)})
+    absent = next((one for one in modules if one not in files), None)
+    return {"own_classes": sorted(named), "own_code": modules, "absent_code": absent}
 
 
 def _quantization(config: Json) -> tuple[str | None, int]:
@@ -64,11 +68,13 @@ def _quantization(config: Json) -> tuple[str | None, int]:
     return method, 4 if method == "mxfp4" else min(filter(None, groups), default=8)
 
 
-def _shape(config: Json, files: Collection[str]) -> readings.ModelSize:
-    text, code = text_part(config), _own_code(config, files)
+def _shape(config: Json, tokenizer: Json, files: Collection[str]) -> readings.ModelSize:
+    text, code = text_part(config), _own_code(config, tokenizer, files)
     return {
         "family": str(config["model_type"])[:100] if config.get("model_type") else None,
-        "context": number(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+        "context": number(
+            text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"
+        ),
         "quantization": _quantization(config)[0],
         **code,
         **cache_of(text, own_code=bool(set(code["own_classes"]) - {"AutoConfig"})),
@@ -105,6 +111,12 @@ def _weights(
     return found
 
 
+def _tokenizer_settings(files: Collection[str], read: Reader) -> Json:
+    """They may list thousands of tokens, so they are read only where there is code for them to name."""
+    has_code = "tokenizer_config.json" in files and any(name.endswith(".py") for name in files)
+    return dict(json.loads(read("tokenizer_config.json", HEADER_LIMIT))) if has_code else {}
+
+
 def measure(
     files: Mapping[str, int | None], read: Reader, each: Callable[..., Iterable[Any]] = map
 ) -> readings.ModelSize:
@@ -112,7 +124,7 @@ def measure(
     found: readings.ModelSize = {}
     try:
         config = json.loads(read("config.json", HEADER_LIMIT)) if "config.json" in files else {}
-        found.update(_shape(config, files))
+        found.update(_shape(config, _tokenizer_settings(files, read), files))
         found["task"] = task_of(config, files)
         found.update(_weights(files, read, config, each))
     except (OSError, ValueError) as error:

@@ -207,6 +207,7 @@ class ModelSize(TypedDict, total=False):
     quantization: str | None
     has_fp8: bool
     own_classes: list[str]
+    own_code: list[str]
     absent_code: str | None
     heads: int
     kv_heads: int

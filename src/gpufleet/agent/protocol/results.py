@@ -153,6 +153,17 @@ class ScriptResult(Result, total=False):
     """Who ran it."""
 
 
+class OwnCode(ScriptResult, total=False):
+    fault: str | None
+    """The error of a model's own code. The other keys come with one."""
+    missing: list[str]
+    """The modules that it needs, and the stack lacks."""
+    mismatch: bool
+    """It asked transformers for something that this release does not have."""
+    written_for: str
+    """The transformers that saved the model, if its files tell."""
+
+
 class GpuFault(TypedDict):
     places: list[int]
     """The positions of the GPUs among those that were tried."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeGuard, cast
 from typing_extensions import TypeVar
 
 from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.protocol.results import Interpreter
 from gpufleet.services.base.process import Process
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.hardware import Gpu
@@ -111,6 +112,17 @@ class PlannedService(Generic[Spec]):
     @property
     def work(self) -> Path:
         return self.layout.work(self.name)
+
+    @property
+    def interpreter(self) -> Interpreter:
+        """Its stack's Python, for a trial that runs as it does."""
+        python, stack = f"{self.stack}/bin/python", str(self.stack)
+        return {
+            "python": python,
+            "stack": stack,
+            "accelerator": "cuda" if self.gpus else "cpu",
+            "user": self.layout.user,
+        }
 
     def secret_file(self, name: str) -> Path:
         return self.layout.secret(self.name, name)

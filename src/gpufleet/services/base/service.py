@@ -13,7 +13,7 @@ from gpufleet.agent.core.layout import SERVICE_VARIABLE
 from gpufleet.errors import PlanProblem
 from gpufleet.services.base.instances import DeclaredService, Peer, PlannedService, ServicesByKind
 from gpufleet.services.base.process import Process
-from gpufleet.services.base.trials import Trial
+from gpufleet.services.base.trials import Results, Trial
 from gpufleet.services.memory import Need
 from gpufleet.services.obstacles import Obstacle
 from gpufleet.settings import Count, Gpus, Invalid, ModelRef, Name, Port, Seconds, Secret, Settings, Text, Variable
@@ -157,6 +157,10 @@ class Service(Settings):
         """Why that stack would not load its model on those GPUs, or on the CPU if there are none."""
         return iter(())
 
+    def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        """What `plan` and a deploy tell of it, though nothing is wrong."""
+        return iter(())
+
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
         return Need.of_unknown_size(len(gpus), "gpufleet has no estimate for its kind")
 
@@ -169,6 +173,10 @@ class Service(Settings):
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
         """What only the installed stack can tell of its settings. Tried before any service is stopped."""
         return []
+
+    def preflight_problems(self, planned: PlannedService, results: Results) -> Iterator[PlanProblem]:
+        """What the results of those trials show. One that raised has stopped the deploy already."""
+        return iter(())
 
     def pools(self, planned: PlannedService) -> list[str]:
         """Services of one pool share their requests, so a deploy keeps one of them up."""
