@@ -74,10 +74,10 @@ class Site(Operator):
         return found["status"], found["message"]
 
     @contextmanager
-    def holding(self, key, body="slow"):
+    def holding(self, ask):
         """Yield a request that a worker has begun, and does not end until /tmp/held is gone."""
         with ThreadPoolExecutor() as pool:
-            request = pool.submit(self.predict, key, body)
+            request = pool.submit(ask)
             try:
                 eventually(lambda: self.host.run("test -e /tmp/held", status=None).returncode == 0)
                 yield request
@@ -85,7 +85,7 @@ class Site(Operator):
                 self.host.sh("rm -f /tmp/held")
 
     def assert_drains(self, key, *command, body="slow"):
-        with ThreadPoolExecutor() as pool, self.holding(key, body) as request:
+        with ThreadPoolExecutor() as pool, self.holding(lambda: self.predict(key, body)) as request:
             change = pool.submit(self.workspace.run, *command, timeout=600)
             eventually(lambda: change.done() or self.call(key, "8080/ping")[0] == 503, 300)
             assert self.predict(key)[0] == 503
@@ -140,6 +140,26 @@ def test_only_the_management_key_drains_and_only_while_its_caller_lives(site):
     eventually(lambda: site.predict(key)[0] == 200)
 
 
+def test_a_drain_waits_for_grpc_and_not_for_a_client_that_has_left(site):
+    key, management = site.key(), site.key("--kind", "management")
+
+    def left():
+        return json.loads(site.call(management, "8081/gpufleet/drain", "-X POST")[1])["requests"]
+
+    def by_grpc():
+        # A PredictionsRequest of inference.proto, with model_name and input["body"].
+        message = b"\x0a%c%s\x1a\x0c\x0a\x04body\x12\x04slow" % (len(NAME), NAME.encode())
+        site.host.write("/tmp/message", (len(message).to_bytes(5) + message).decode())
+        options = "--http2-prior-knowledge -H 'Content-Type: application/grpc' -o /dev/null --data-binary @/tmp/message"
+        return site.call(key, "7070/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions", options)
+
+    with site.holding(by_grpc):
+        assert left() == 1
+    with site.holding(lambda: site.predict(key, "slow -m 2")) as abandoned:
+        assert abandoned.result()[0] == 0
+        eventually(lambda: left() == 0)
+
+
 def test_a_renewed_key_ends_the_old_one_and_survives_a_crash(site):
     old, new = site.key(), site.key("--renew")
     site.host.sh("systemctl kill --signal KILL gpufleet-ts")
@@ -186,7 +206,7 @@ def test_the_key_survives_a_reboot_and_maintenance_which_drains(site):
 def test_a_request_that_never_ends_holds_a_restart_only_for_drain_timeout(site):
     site.declare(drain_timeout=2)
     assert "starting" not in site.workspace.run(*DEPLOY, timeout=600).text
-    with site.holding(site.key()) as request:
+    with site.holding(lambda: site.predict(site.key(), "slow")) as request:
         assert "ts is not drained: it still has requests after 2 s" in site.invoke("restart").text
     assert request.result()[0] != 200
 

@@ -16,12 +16,14 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.security.GeneralSecurityException;
 import java.time.Instant;
+import java.util.ConcurrentModificationException;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Supplier;
 import org.apache.commons.cli.DefaultParser;
 import org.pytorch.serve.ModelServer;
+import org.pytorch.serve.job.GRPCJob;
 import org.pytorch.serve.metrics.MetricCache;
 import org.pytorch.serve.servingsdk.impl.PluginsManager;
 import org.pytorch.serve.util.*;
@@ -114,15 +116,16 @@ public class ManagedModelServer extends ModelServer {
         return response;
     }
 
-    /** Requests that are queued or with a worker. Those that came by gRPC show only here. */
-    static int jobs() throws ReflectiveOperationException {
-        ModelManager manager = ModelManager.getInstance();
-        int count = 0;
-        for (Model model : manager.getDefaultModels().values()) {
-            count += model.getPendingRequestsInJobQueue();
-            for (WorkerThread worker : manager.getWorkers(model.getModelVersionName())) {
-                Object aggregator = field(WorkerThread.class, "aggregator").get(worker);
-                count += ((Map<?, ?>) field(BatchAggregator.class, "jobs").get(aggregator)).size();
+    /** Those that are with a worker. Its other jobs include its own loading, and requests whose clients have left. */
+    static long grpcRequests() throws ReflectiveOperationException {
+        long count = 0;
+        for (WorkerThread worker : ModelManager.getInstance().getWorkers().values()) {
+            Object aggregator = field(WorkerThread.class, "aggregator").get(worker);
+            var jobs = (Map<?, ?>) field(BatchAggregator.class, "jobs").get(aggregator);
+            try {
+                count += jobs.values().stream().filter(GRPCJob.class::isInstance).count();
+            } catch (ConcurrentModificationException atWork) {
+                count++;
             }
         }
         return count;
@@ -185,7 +188,8 @@ public class ManagedModelServer extends ModelServer {
             if (message instanceof FullHttpRequest request && isDrain(request)) {
                 request.release();
                 drainers.add(context.channel());
-                context.writeAndFlush(json(HttpResponseStatus.OK, "{\"requests\": " + Math.max(busy.size(), jobs()) + "}"));
+                long left = busy.size() + grpcRequests();
+                context.writeAndFlush(json(HttpResponseStatus.OK, "{\"requests\": " + left + "}"));
             } else {
                 context.fireChannelRead(message);
             }
