@@ -20,7 +20,7 @@ def test_it_is_validated_upgraded_and_rolled_back(tmp_path, store):
     old = {"PYTHONPATH": str(tmp_path / "old/src")}
     assert str(tmp_path) in run(BIN / "python", "-c", "import gpufleet; print(gpufleet.__file__)", env=old).stdout
     site = Operator(tmp_path / "workspace", old | {"KEY": API_KEY})
-    write_echo_archive(site.workspace.path / "models/echo.mar")
+    write_echo_archive(site.workspace.path / "models/echo.mar", yaml="batchSize: 2")
 
     with lab(1) as (host,):
         entry = host.ssh_data() | {"device": "cpu", "bundle": str(store.bundle), "peer_firewall": True}

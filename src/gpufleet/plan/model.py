@@ -207,7 +207,7 @@ class HostPlan:
         if not entry or not seen or seen.digest != digest_of([entry["definition"], seen.files]):
             return wanted
         planned, found = (
-            {name: text for name, text in files.items() if not name.endswith(".py")}
+            {name: text for name, text in files.items() if not name.endswith((".py", ".java"))}
             for files in (entry["files"], seen.files)
         )
         files = {name: text or "" for name, text in seen.files.items()}

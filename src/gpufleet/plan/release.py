@@ -43,8 +43,8 @@ def _no_proxy(service: PlannedService) -> dict[str, str]:
     return {"no_proxy": exceptions, "NO_PROXY": exceptions}
 
 
-def _own_process(service: PlannedService, stack: StackPlan) -> Process:
-    own = service.spec.process(service)
+def _own_process(service: PlannedService, stack: StackPlan, earlier: Process | None = None) -> Process:
+    own = earlier or service.spec.process(service)
     env = {
         **stack.environment(service.stack, service.work),
         SERVICE_VARIABLE: str(service.work),
@@ -77,8 +77,10 @@ def entries_without_wait(plan: HostPlan, manager: str) -> Iterator[ServiceEntry]
     assert plan.snapshot
     for service in plan.services:
         seen = plan.snapshot.services.get(service.name)
-        if service.gpus and seen and AWAIT_GPUS not in seen.files:
-            own = _own_process(service, plan.stacks[service.stack.name])
+        if not seen or AWAIT_GPUS in seen.files:
+            continue
+        if (earlier := service.spec.earlier_process(service, seen.files)) or service.gpus:
+            own = _own_process(service, plan.stacks[service.stack.name], earlier)
             indexes = {} if own.by_index else gpu_variables(service.gpus, by_index=True)
             yield _entry(plan, service, replace(own, env=own.env | indexes), manager)
 

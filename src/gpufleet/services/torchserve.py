@@ -160,7 +160,7 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             for name, model in self.models.items()
         }
 
-    def _properties(self, planned: PlannedService, assignment: GpuAssignment) -> dict[str, object]:
+    def _properties(self, planned: PlannedService, assignment: GpuAssignment, unpacks: bool) -> dict[str, object]:
         workers = {}
         for name, model in self.models.items():
             version = version_in(in_workspace(planned.workspace, model.archive)) if model.archive else BUILT_VERSION
@@ -174,7 +174,7 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             "grpc_inference_port": planned.ports["grpc_port"],
             "grpc_management_address": LOOPBACK,
             "grpc_management_port": planned.ports["grpc_management_port"],
-            "model_store": planned.work / "store" if assignment.model_settings() else planned.layout.archives,
+            "model_store": planned.work / "store" if unpacks else planned.layout.archives,
             "load_models": ",".join(f"{archive.name}={archive.file}" for archive in self.archives(planned.workspace)),
             **({"models": json.dumps(workers)} if workers else {}),
             "number_of_gpu": assignment.number_of_gpu,
@@ -191,15 +191,25 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
         }
 
     def process(self, planned: PlannedService) -> Process:
+        return self._process(planned, earlier=False)
+
+    def earlier_process(self, planned: PlannedService, files: Collection[str]) -> Process | None:
+        """It replaced a YAML only to place workers, and took no `config` for a finished archive."""
+        if LAUNCHER_PARTS[0] in files or any(model.archive and model.config for model in self.models.values()):
+            return None
+        return self._process(planned, earlier=True)
+
+    def _process(self, planned: PlannedService, earlier: bool) -> Process:
         assignment = self._assignment(planned, planned.gpus)
+        settings = {} if earlier and not assignment.pinned else assignment.model_settings()
         program = [f"{planned.files}/{LAUNCHER}"]
-        properties = self._properties(planned, assignment)
+        properties = self._properties(planned, assignment, unpacks=bool(settings))
         files = {
             "config.properties": render("config.properties", properties=properties),
             "log4j2.xml": render("log4j2.xml"),
             **{name: launcher(name) for name in (LAUNCHER, *LAUNCHER_PARTS)},
         }
-        if settings := assignment.model_settings():
+        if settings:
             program = [f"{planned.files}/{PLACEMENT_LAUNCHER}", str(planned.layout.archives)]
             files[PLACEMENT_LAUNCHER] = launcher(PLACEMENT_LAUNCHER)
             # For a model that has a YAML, TorchServe takes 120 s in place of these properties.
@@ -208,7 +218,9 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
                 "responseTimeout": properties.get("default_response_timeout", 120),
             }
             files |= {
-                f"{name}.yaml": yaml.safe_dump(timeouts | one, default_flow_style=None, sort_keys=False)
+                f"{name}.yaml": yaml.safe_dump(
+                    one if earlier else timeouts | one, default_flow_style=None, sort_keys=False
+                )
                 for name, one in settings.items()
             }
         options = ["--ts-config", f"{planned.files}/config.properties", "--log-config", f"{planned.files}/log4j2.xml"]

@@ -86,6 +86,10 @@ class Service(Settings):
     def process(self, planned: PlannedService) -> Process:
         """Its command, environment and files. A change in any of them restarts it."""
 
+    def earlier_process(self, planned: PlannedService, files: Collection[str]) -> Process | None:
+        """These settings as an earlier gpufleet wrote them, if `files`, those that it runs with, are of that one."""
+        return None
+
     def secrets(self) -> dict[str, Secret]:
         return {}
 
