@@ -8,7 +8,7 @@ from gpufleet.services.base import PlannedService, is_kind
 from gpufleet.services.fastchat import CONTROLLER, FROM, REGISTRY, Controller, Member, Worker, controller_of, workers_of
 from gpufleet.services.openai import models_behind
 from gpufleet.settings import is_loopback
-from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
+from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown, warn
 
 
 def _open_port(service: PlannedService, clients: str) -> str:
@@ -143,12 +143,26 @@ def _unknown_workers(host: Host, controller: PlannedService) -> Iterator[Finding
         yield ok(f"{controller.name} lists no unknown worker")
 
 
+def _registered(host: Host, worker: PlannedService, models: list[str]) -> Finding:
+    controller, status = controller_of(worker), host.result(worker, FROM.of(host.name))
+    if _advertised(worker) in host.result(controller, REGISTRY).get("silent", []):
+        message = f"{worker.name} is registered, but {controller.label} passes it over: its last check got no answer"
+        return warn(message, f"If that lasts, see why: {host.read_log(controller)}")
+    message = f"{worker.name} is registered for {', '.join(models)}"
+    if template := status.get("template"):
+        message += f", and prompts chats by {template}"
+    if fault := status.get("template_fault"):
+        return warn(f"{message}: {fault}", "Set its conv_template, or give it a stack with a newer transformers.")
+    return ok(message)
+
+
 @check("fastchat.registry", services=[Controller, Worker], needs=["fastchat.controller", "fastchat.worker-address"])
 def registry_equals_inventory(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The registered workers are exactly the inventory's.
 
     An unknown worker is reported on the controller's host. An unmanaged controller lists only models, so it is at best
     unknown. A worker whose host is silent or in maintenance, and has no `address`, excuses one entry for its models.
+    A worker's finding names its [chat template](fastchat.md#chat-templates), and warns if the model's own is broken.
     """
     controller = controller_of(service)
     registry = host.result(controller, REGISTRY)
@@ -162,7 +176,7 @@ def registry_equals_inventory(host: Host, service: PlannedService) -> Iterator[F
             registry["models"] if registry["workers"] is None else registry["workers"].get(_advertised(service), [])
         )
         if models and set(models) <= set(listed):
-            yield ok(f"{service.name} is registered for {', '.join(models)}")
+            yield _registered(host, service, models)
         elif not models and (cause := host.fault(service, "fastchat.generate", "model.embeddings")):
             yield blocked(cause)
         elif not models and host.snapshot.lease.busy:

@@ -20,7 +20,6 @@ demo = [
                     "name": "smollm",
                     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",  # 270 MB
                     "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
-                    "conv_template": "orca-2",
                     "share_gpus": True,
                 }
             ],

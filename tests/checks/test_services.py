@@ -1,6 +1,7 @@
 import pytest
 
 from gpufleet.agent.core.disk import digest_of
+from gpufleet.services.fastchat import FROM
 from gpufleet.snapshot.host import Listener
 from tests.fakes import TORCHSERVE, WORKER, FakeFleet
 
@@ -96,6 +97,19 @@ def test_an_unmanaged_worker_that_advertises_localhost():
 def test_a_worker_that_is_not_registered(fake):
     fake.results["ctl", "fastchat-controller", "registry"] = {"workers": {"http://192.0.2.2:21002": ["w", "model"]}}
     fake.only_fault("fail", "two", "fastchat.registry")
+
+
+def test_a_worker_that_its_controller_passes_over(fake):
+    fake.results["ctl", "fastchat-controller", "registry"] = {"silent": ["http://192.0.2.3:21002"]}
+    assert "passes it over" in fake.only_fault("warn", "two", "fastchat.registry")
+
+
+def test_a_workers_template_is_named_and_a_broken_one_warns(fake):
+    key = "one", "w", FROM.of("one").name
+    fake.results[key] = {"template": "FastChat's template one_shot"}
+    assert "pass: w is registered for w, model, and prompts chats by FastChat's" in fake.said("fastchat.registry")
+    fake.results[key] |= {"template_fault": "the model's chat template fails"}
+    assert "one_shot: the model's chat template fails" in fake.only_fault("warn", "one", "fastchat.registry")
 
 
 def test_a_silent_hosts_worker_is_no_stranger_but_another_is(fake):

@@ -57,7 +57,7 @@ class LabFleet(Operator):
         super().__init__(folder, env={"LAB_API_KEY": API_KEY})
         write_echo_archive(folder / "models/echo.mar")
         common = {"device": "cpu", "bundle": str(store.bundle), "peer_firewall": True}
-        worker = SMOLLM | {"conv_template": "orca-2", "env": ONE_THREAD, "sample": BRIEF_SAMPLE}
+        worker = SMOLLM | {"env": ONE_THREAD, "sample": BRIEF_SAMPLE}
         echo = ECHO | {"workers": 2}
         self.inventory = {
             "ctl": {

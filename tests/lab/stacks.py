@@ -11,7 +11,7 @@ SERVING = {
     "fastchat_controller": {},
     "fastchat_api": {},
     "fastchat_web": {},
-    "fastchat_workers": [{"name": "w", **SMOLLM, "conv_template": "orca-2", "env": ONE_THREAD}],
+    "fastchat_workers": [{"name": "w", **SMOLLM, "env": ONE_THREAD}],
     "torchserve": [{"name": "classify", "models": {"sentiment": SENTIMENT}, "env": ONE_THREAD}],
 }
 

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import openai
 import pytest
 
 from tests.lab.fleet import MODEL, ONE_THREAD, SMOLLM
@@ -48,12 +49,25 @@ def test_a_workers_port_blocked_from_the_controller(fleet):
     assert "ctl cannot reach w2" in finding["message"]
 
 
+def test_a_silent_hosts_worker_is_passed_over_until_it_answers_again(fleet):
+    def is_listed():
+        return "w2" in [model.id for model in fleet.client().models.list()]
+
+    stream = fleet.chat("w2", "Write a very long story about a dragon.", max_tokens=4000)
+    with fleet.two.dropping(f"ip saddr {fleet.ctl.address}"):
+        assert all("3" in fleet.continuation() for _ in range(4))
+        eventually(lambda: not is_listed(), 30)
+        with pytest.raises(openai.APIError, match="connection to the model's worker broke"):
+            list(stream)
+    eventually(is_listed, 30)
+
+
 def test_a_worker_killed_in_a_clients_stream(fleet):
     stream = iter(fleet.chat("w1", "Write a very long story about a dragon.", max_tokens=1000))
     assert any(next(stream).choices[0].delta.content for _ in range(3))
     fleet.one.sh(KILL_W1)
     try:
-        with pytest.raises(Exception, match=r"(?i)connection|closed"):
+        with pytest.raises(openai.APIError, match="connection to the model's worker broke"):
             list(stream)
         assert "9/KILL" in fleet.the_failure("one", "service.running")["message"]
         # systemd brings it back, and the death is still mentioned.

@@ -130,7 +130,7 @@ def test_a_host_is_onboarded_with_a_light_api_before_a_worker_with_torch(tmp_pat
     with lab(1) as (host,):
         store.give_stack(host)
         site = Site(tmp_path, host, store.bundle)
-        worker = {"kind": "fastchat_worker", "name": "w", **SMOLLM, "conv_template": "orca-2", "env": ONE_THREAD}
+        worker = {"kind": "fastchat_worker", "name": "w", **SMOLLM, "env": ONE_THREAD}
         services = [{"kind": "fastchat_controller"}, {"kind": "fastchat_api"}, worker]
         site.workspace.write({"h": site.entry | {"device": "cpu", "serve": services}})
         site.gather()

@@ -28,6 +28,8 @@ ELSEWHERE = {
 def test_every_check_passes_somewhere_and_none_fails(fleet):
     findings = fleet.assert_healthy()
     assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT)) - ELSEWHERE - ENGINE_CHECKS
+    registered = next(one for one in findings if (one["host"], one["check"]) == ("one", "fastchat.registry"))
+    assert registered["message"].endswith("prompts chats by the model's own chat template")
     assert {(one["host"], one["check"]) for one in findings} == set(product(fleet.hosts, load_checks(ROOT)))
 
 
@@ -129,17 +131,25 @@ def test_torchserve_predicts_only_with_the_printed_key_which_lasts(fleet):
     assert "--service echo" in fleet.invoke("key", status=2).stderr
 
 
-def test_the_web_ui_chats(fleet):
+def test_the_web_ui_chats_as_the_api_does(fleet):
     script = f"""
+import json
 from gradio_client import Client
 client = Client("http://127.0.0.1:7860", verbose=False)
 client.predict({{}}, api_name="/load_demo")
 client.predict("{MODEL}", "What is the capital of France?", None, api_name="/add_text")
-print(client.predict(0.0, 1.0, 20, api_name="/bot_response"))
+client.predict(0.0, 1.0, 20, api_name="/bot_response")
+client.predict("{MODEL}", "And of Spain?", None, api_name="/add_text")
+print(json.dumps(client.predict(0.0, 1.0, 20, api_name="/bot_response")))
 """
-    assert "Paris" in fleet.ctl.sh(
-        f"GRADIO_ANALYTICS_ENABLED=False HF_HUB_OFFLINE=1 {STACK}/bin/python -B -", input=script
-    )
+    shown = fleet.ctl.sh(f"GRADIO_ANALYTICS_ENABLED=False HF_HUB_OFFLINE=1 {STACK}/bin/python -B -", input=script)
+    *texts, last = [text for turn in json.loads(shown.splitlines()[-1]) for text in turn]
+    assert texts[1] == "The capital of France is Paris."
+    messages = [
+        {"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), texts, strict=True)
+    ]
+    answer = fleet.client().chat.completions.create(model=MODEL, messages=messages, temperature=0, max_tokens=20)
+    assert last == answer.choices[0].message.content.strip()
 
 
 def test_status_and_logs(fleet):

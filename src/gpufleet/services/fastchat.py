@@ -3,13 +3,12 @@
 import argparse
 import inspect
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cache
 
 from gpufleet.agent.actions import drain
 from gpufleet.agent.probe import model_task
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
-from gpufleet.agent.protocol.results import Embedding, Generation, Models, Registry
+from gpufleet.agent.protocol.results import Embedding, Generation, Models, Registry, WorkerStatus
 from gpufleet.agent.trials import fastchat, fastchat_gates, fastchat_tasks
 from gpufleet.agent.trials.fastchat import REJOIN_SECONDS
 from gpufleet.agent.trials.fastchat_gates import CHECKS
@@ -40,7 +39,16 @@ from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER = "start_fastchat.py"
-WORKER_MODULES = ("worker_embedding.py", "worker_slots.py", "worker_weights.py")
+# What the launcher imports for each part.
+MODULES = {
+    "controller": "controller_health",
+    "api": "api_answers api_errors api_requests api_routes api_workers conv_prompts",
+    "worker": "conv_prompts template_choice worker_embedding worker_generation worker_prompts worker_slots "
+    "worker_weights",
+    "web": "web_chats",
+}
+# As conv_template, it asks for the model's own, also where FastChat has one.
+OWN_TEMPLATE = "chat_template"
 # Upstream's 45 s would leave a restarted controller without workers for that long.
 HEARTBEAT_SECONDS = 10
 COMMON_FLAGS = {"--host": "listen, or the host's address", "--port": "port", "--ssl": "a TLS proxy in front"}
@@ -48,7 +56,13 @@ COMMON_FLAGS = {"--host": "listen, or the host's address", "--port": "port", "--
 CONTROLLER = Label[Models]("controller")
 REGISTRY = Label[Registry]("registry")
 # A worker's status, as one host that calls it finds it.
-FROM = Label[Models]("from")
+FROM = Label[WorkerStatus]("from")
+
+
+@cache
+def part_files(part: str) -> dict[str, str]:
+    files = {name: launcher(name) for name in [LAUNCHER, *(f"{module}.py" for module in MODULES[part].split())]}
+    return files | {"model_task.py": inspect.getsource(model_task)} if part == "worker" else files
 
 
 def part_process(planned: PlannedService, part: str, arguments: list[str], env: dict[str, str]) -> Process:
@@ -57,7 +71,7 @@ def part_process(planned: PlannedService, part: str, arguments: list[str], env: 
         [*program, "--host", planned.bind, "--port", str(planned.port), *arguments],
         # With LOGDIR empty it logs to the service manager alone, not to a new file at each start.
         {"LOGDIR": "", "TMPDIR": str(planned.work), **gpu_variables(planned.gpus), **env},
-        {LAUNCHER: launcher(LAUNCHER)},
+        part_files(part),
     )
 
 
@@ -66,7 +80,9 @@ def controller_call(client: PlannedService) -> Trial[Models]:
     return call(url=controller_of(client).url, timeout=CALL_SECONDS)
 
 
-def call_between(client: PlannedService, upstream: PlannedService) -> tuple[PlannedService, Label[Models]]:
+def call_between(
+    client: PlannedService, upstream: PlannedService
+) -> tuple[PlannedService, Label[Models] | Label[WorkerStatus]]:
     """Whose trial, under which label, tells whether one part of FastChat reaches another."""
     return (client, CONTROLLER) if isinstance(upstream.spec, Controller) else (upstream, FROM.of(client.host))
 
@@ -165,11 +181,6 @@ def _has_own_loader(given: argparse.Namespace) -> bool:
     return any([given.gptq_wbits, given.awq_wbits, given.cpu_offloading, given.enable_exllama, given.enable_xft])
 
 
-@cache
-def _worker_modules() -> dict[str, str]:
-    return {"model_task.py": inspect.getsource(model_task), **{name: launcher(name) for name in WORKER_MODULES}}
-
-
 class Worker(Member, Backend):
     kind = "fastchat_worker"
     inventory_key = "fastchat_workers"
@@ -262,12 +273,11 @@ class Worker(Member, Backend):
             "HF_HUB_OFFLINE": "1",
             "FASTCHAT_WORKER_HEART_BEAT_INTERVAL": str(HEARTBEAT_SECONDS),
         }
-        process = part_process(planned, "worker", arguments, env)
-        return replace(process, files=process.files | _worker_modules())
+        return part_process(planned, "worker", arguments, env)
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
         trials = super().preflight_trials(planned)
-        if self.conv_template:
+        if self.conv_template and self.conv_template != OWN_TEMPLATE:
             python = f"{planned.stack}/bin/python"
             trials.append(trial(fastchat.template, planned.host)(python=python, name=self.conv_template, timeout=60))
         return trials

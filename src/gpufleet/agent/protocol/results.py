@@ -81,9 +81,18 @@ class Models(Result):
     models: list[str]
 
 
+class WorkerStatus(Models):
+    template: NotRequired[str | None]
+    """What it prompts chats by, in words. A stock worker, and one that embeds, tell none."""
+    template_fault: NotRequired[str | None]
+    """Why that is not the model's own."""
+
+
 class Registry(Models):
     workers: dict[str, list[str]] | None
     """The models at each address. None for a stock controller, which lists only models."""
+    silent: NotRequired[list[str]]
+    """Those that do not answer the controller's checks now."""
     uptime: NotRequired[float]
 
 

@@ -14,7 +14,7 @@ from .judging import ModelError, stream_outcome
 from .web import CALL_SECONDS, TOKENS, answers, fetch, parse, streamed
 
 if TYPE_CHECKING:
-    from ..protocol.results import ApiKey, Embedding, Generation, Models, Registry, Result
+    from ..protocol.results import ApiKey, Embedding, Generation, Models, Registry, Result, WorkerStatus
 
 # Workers come back to a restarted controller at their next heartbeat, which the plan sets well below this.
 REJOIN_SECONDS = 15
@@ -32,7 +32,7 @@ def template(python: str, name: str, timeout: float) -> Result:
     if name not in names:
         nearest = get_close_matches(name, names, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(names)}."
-        raise HostError(f"FastChat has no conv_template {name!r}. {hint}")
+        raise HostError(f"FastChat has no conv_template {name!r}. {hint} For the model's own, write 'chat_template'.")
     return {}
 
 
@@ -47,8 +47,13 @@ def status(url: str, timeout: float) -> Json:
     return found
 
 
-def worker(url: str, timeout: float) -> Models:
-    return {"models": status(url, timeout)["model_names"]}
+def worker(url: str, timeout: float) -> WorkerStatus:
+    found = status(url, timeout)
+    return {
+        "models": found["model_names"],
+        "template": found.get("template"),
+        "template_fault": found.get("template_fault"),
+    }
 
 
 def registry(url: str, expected: list[str], timeout: float) -> Registry:
@@ -59,11 +64,12 @@ def registry(url: str, expected: list[str], timeout: float) -> Registry:
         if code == 404:
             return {"workers": None, "models": controller(url, CALL_SECONDS)["models"]}
         reply = parse(url, code, text)
-        # A worker that is listed with no models has said goodbye.
-        workers = {address: models for address, models in reply["workers"].items() if models}
+        # A silent worker gets prompts again when it answers. One with no models has said goodbye.
+        silent = reply.get("silent", {})
+        workers = {address: models for address, models in {**reply["workers"], **silent}.items() if models}
         if set(expected) <= set(workers) or reply["uptime"] > REJOIN_SECONDS or time.monotonic() > deadline:
             names = sorted({model for models in workers.values() for model in models})
-            return {"workers": workers, "models": names, "uptime": reply["uptime"]}
+            return {"workers": workers, "models": names, "silent": list(silent), "uptime": reply["uptime"]}
         time.sleep(0.5)
 
 

@@ -1,9 +1,8 @@
 """Starts a part of FastChat 0.2.36 with the mends that it needs: start_fastchat.py PART [FastChat's arguments]."""
 
-import hmac
 import json
+import logging
 import os
-import runpy
 import signal
 import socket
 import sys
@@ -19,6 +18,8 @@ import uvicorn
 CONTROLLER_WAIT_SECONDS = 300
 # A drain, or a deploy that waits to judge it, keeps touching its flag. If that dies, the worker must not stay out.
 DRAIN_FLAG_SECONDS = 60
+# As --conv-template, it asks for the model's own.
+OWN_TEMPLATE = "chat_template"
 
 
 def argument(flag: str) -> str:
@@ -50,72 +51,31 @@ def serve(app: Any, args: Any, sockets: list[socket.socket] | None = None) -> No
 
 
 def controller() -> None:
+    from controller_health import Controller  # type: ignore[import-not-found]
     from fastchat.serve import controller as module
 
+    module.Controller = Controller
     args, module.controller = module.create_controller()
-    started = time.monotonic()
-
-    async def workers() -> dict[str, Any]:
-        listed = {address: info.model_names for address, info in list(module.controller.worker_info.items())}
-        return {"workers": listed, "uptime": time.monotonic() - started}
-
-    # FastChat lists models, but has no way to ask who is registered.
-    module.app.get("/gpufleet/workers")(workers)
+    module.controller.mount(module.app)
     serve(module.app, args)
 
 
-class RequireKey:
-    """--api-keys shows in the process list and the log, and /api/v1/chat/completions ignores it."""
-
-    def __init__(self, app: Any, key: bytes) -> None:
-        self.app = app
-        self.key = key
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        scheme, _, given = dict(scope.get("headers", [])).get(b"authorization", b"").partition(b" ")
-        if scope["type"] == "lifespan" or (scheme.lower() == b"bearer" and hmac.compare_digest(given, self.key)):
-            await self.app(scope, receive, send)
-            return
-        error = {"message": "Missing or wrong API key.", "type": "invalid_request_error", "code": "invalid_api_key"}
-        headers = [(b"content-type", b"application/json"), (b"www-authenticate", b"Bearer")]
-        await send({"type": "http.response.start", "status": 401, "headers": headers})
-        await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})
-
-
-class NoCache(dict[Any, Any]):
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
-
-
 def api() -> None:
-    import pydantic
-
-    # FastChat passes ensure_ascii to pydantic 1's json(). Under pydantic 2 that breaks every stream.
-    def to_json(self: pydantic.BaseModel, ensure_ascii: bool = False, **options: Any) -> str:
-        return self.model_dump_json(**options)
-
-    pydantic.BaseModel.json = to_json  # type: ignore[method-assign]
+    from api_routes import RequireKey, replace_routes  # type: ignore[import-not-found]
     from fastchat.serve import openai_api_server as module
 
-    # Otherwise a worker's new template would take effect only when the API restarts.
-    module.conv_template_map = NoCache()
-    check_length = module.check_length
-
-    # Every generating route calls this before its answer begins. Inside a stream, clients would miss the error.
-    async def check_task_and_length(request: Any, prompt: Any, max_tokens: Any, worker_address: str) -> Any:
-        status = await module.fetch_remote(f"{worker_address}/worker_get_status", None, "")
-        if isinstance(status, dict) and status.get("task") == "embed":
-            message = f"{request.model} gives embeddings, and does not generate. Use /v1/embeddings."
-            return None, module.create_error_response(module.ErrorCode.INVALID_MODEL, message)
-        return await check_length(request, prompt, max_tokens, worker_address)
-
-    module.check_length = check_task_and_length
     if key_file := os.environ.get("GPUFLEET_API_KEY_FILE"):
         module.app.add_middleware(RequireKey, key=Path(key_file).read_bytes())
-    serve(module.app, module.create_openai_api_server())
+    args = module.create_openai_api_server()
+    replace_routes(module.app, args.controller_address)
+    serve(module.app, args)
 
 
-def mended(stock: Any, sockets: list[socket.socket], embedder: Any) -> Any:
+def mended(stock: Any, sockets: list[socket.socket], adapter: Any, embedder: Any) -> Any:
+    from template_choice import is_made_for  # type: ignore[import-not-found]
+    from worker_generation import Generator  # type: ignore[import-not-found]
+    from worker_prompts import Prompter  # type: ignore[import-not-found]
+
     flag = Path(os.environ["GPUFLEET_DRAIN_FLAG"])
 
     def draining() -> bool:
@@ -130,7 +90,21 @@ def mended(stock: Any, sockets: list[socket.socket], embedder: Any) -> Any:
         was_draining = False
         task = "embed" if embedder else "generate"
 
+        def make_conv_template(self, conv_template: str | None, model_path: str) -> Any:
+            self.named = conv_template
+            return super().make_conv_template(None if conv_template == OWN_TEMPLATE else conv_template, model_path)
+
+        def _choose_template(self) -> None:
+            model, config = os.environ["GPUFLEET_MODEL"], self.model.config
+            made_for = is_made_for(self.conv.name, adapter, model, config)
+            self.prompter = Prompter(self, bool(self.named), made_for, self.named == OWN_TEMPLATE)
+            self.generate_stream_func: Any = Generator(self.generate_stream_func, self.prompter)
+            if not embedder:
+                why = f": {self.prompter.fault}" if self.prompter.fault else ""
+                print(f"gpufleet: chats are prompted by {self.prompter.description}{why}")
+
         def init_heart_beat(self) -> None:
+            self._choose_template()  # the model has loaded, and nobody knows of the worker yet
             # FastChat registers before it listens, and loses the requests that come in between.
             host, port = argument("--host"), int(argument("--port"))
             sockets.append(
@@ -141,6 +115,9 @@ def mended(stock: Any, sockets: list[socket.socket], embedder: Any) -> Any:
 
         def get_status(self) -> Any:
             own = {"task": self.task, "dimensions": embedder and embedder.dimensions}
+            if not embedder:
+                own |= {"template": self.prompter.description, "template_fault": self.prompter.fault}
+                own["sampling"] = self.generate_stream_func.sampling
             return {**super().get_status(), **own, **({"model_names": []} if draining() else {})}
 
         def get_embeddings(self, params: Any) -> Any:
@@ -158,21 +135,22 @@ def mended(stock: Any, sockets: list[socket.socket], embedder: Any) -> Any:
     return Worker
 
 
+def config_of(path: str) -> Any:
+    config = Path(path, "config.json")
+    return json.loads(config.read_bytes()) if config.exists() else {}
+
+
 def embedder_for(path: str) -> Any:
     """None for a model that is to generate. The files may not have been on the host when the plan was made."""
     import model_task  # type: ignore[import-not-found]
     from worker_embedding import Embedder  # type: ignore[import-not-found]
 
-    task = os.environ.get("GPUFLEET_TASK")
-    if not task:
-        config = Path(path, "config.json")
-        task = model_task.task_of(json.loads(config.read_bytes()) if config.exists() else {}, os.listdir(path))
+    task = os.environ.get("GPUFLEET_TASK") or model_task.task_of(config_of(path), os.listdir(path))
     return Embedder(path) if task == model_task.EMBED else None
 
 
 def worker() -> None:
     wait_for_controller(argument("--controller-address"))
-    sys.dont_write_bytecode = True  # a release's folder holds only the release
     from fastchat.model import model_adapter
     from fastchat.serve import model_worker as module
     from worker_slots import Slots  # type: ignore[import-not-found]
@@ -183,14 +161,19 @@ def worker() -> None:
     refuse_missing(unused=("pooler",) if embedder else ())
     # The adapter is guessed from words anywhere in the path, so one such as /home/robin would choose it.
     adapter = embedder or guess(os.environ["GPUFLEET_MODEL"])
-    if not embedder and type(adapter).__name__ in ("BGEAdapter", "E5Adapter"):  # they load no head
+    # The first two load no head and the third nothing. The last is found in any "prompt", and loads only MPT.
+    kind = type(adapter).__name__.removesuffix("Adapter")
+    if kind in ("BGE", "E5", "Gemini") or (kind == "MPT" and config_of(path).get("model_type") != "mpt"):
         adapter = model_adapter.BaseModelAdapter()
     model_adapter.get_model_adapter = lambda given: adapter if given == path else guess(given)
 
     sockets: list[socket.socket] = []
-    module.ModelWorker = mended(module.ModelWorker, sockets, embedder)
+    module.ModelWorker = mended(module.ModelWorker, sockets, adapter, embedder)
     args, loaded = module.create_model_worker()
     module.app.add_middleware(Slots, worker=loaded)
+    module.app.post("/gpufleet/prompt")(loaded.prompter.prompt)
+    # The controller's checks would fill the log.
+    logging.getLogger("uvicorn.access").addFilter(lambda record: "/worker_get_status?health" not in record.getMessage())
     # uvicorn finishes its requests, then raises the signal again for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
@@ -205,11 +188,14 @@ def worker() -> None:
 
 def web() -> None:
     wait_for_controller(argument("--controller-url"))
-    runpy.run_module("fastchat.serve.gradio_web_server", run_name="__main__")
+    import web_chats  # type: ignore[import-not-found]
+
+    web_chats.run()
 
 
 def main() -> None:
     print(f"gpufleet: starting FastChat's {sys.argv[1]}")
+    sys.dont_write_bytecode = True  # a release's folder holds only the release
     status = 1
     try:
         {"controller": controller, "api": api, "worker": worker, "web": web}[sys.argv.pop(1)]()
