@@ -341,6 +341,17 @@ def test_a_frozen_worker_is_passed_over_and_comes_back(parts):
     assert "health" not in parts.log("tiny")
 
 
+def test_a_worker_that_is_held_out_gets_no_request_while_it_is_still_listed(parts):
+    flag, before = parts.folder / "tiny.draining", parts.log("tiny").count("/gpufleet/prompt")
+    register(parts, parts.urls["tiny"], "tiny", "pair", queued=-100)
+    flag.touch()
+    try:
+        assert text_of(chat(parts, "pair")) == text_of(chat(parts, "stock"))
+    finally:
+        flag.unlink()
+    assert parts.log("tiny").count("/gpufleet/prompt") == before
+
+
 def test_checks_do_not_undo_a_drain(parts):
     url = parts.urls["stock"]
     register(parts, url)

@@ -131,7 +131,7 @@ class Generation(Body):
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = -1
-    repetition_penalty: Annotated[float, Field(gt=0, le=100)] = 1
+    repetition_penalty: Annotated[float, Field(ge=1, le=100)] = 1
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}

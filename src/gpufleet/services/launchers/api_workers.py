@@ -152,27 +152,37 @@ class Pool:
         message = f"The model {model!r} does not exist. These do: {', '.join(names)}."
         return ApiError(404, message, "model_not_found", "model")
 
-    async def _answering(self, model: str) -> AsyncIterator[Worker]:
+    async def _picks(self, model: str) -> AsyncIterator[str]:
         tried: list[str] = []
-        slow: list[str] = []
         for _ in range(MOST_PICKS):
             # A stock controller ignores `exclude`, but counts each pick in that worker's queue, and so moves on.
             url = (await self._ask("get_worker_address", {"model": model, "exclude": tried}))["address"]
             if not url:
-                break
+                return
             self.last_served[model] = time.monotonic()
             if url not in tried:
                 tried.append(url)
-                try:
-                    yield Worker(url, await _post(f"{url}/worker_get_status", None, STATUS_SECONDS))
-                except Lost as error:
-                    print(f"Get status fails: {url}, {error}")
-                    slow += [url] * isinstance(error, Slow)
-        if slow:
+                yield url
+
+    async def _answering(self, model: str) -> AsyncIterator[Worker]:
+        slow = []
+
+        async def serving(url: str, seconds: float) -> Worker | None:
             try:
-                yield Worker(slow[0], await _post(f"{slow[0]}/worker_get_status"))
+                status = await _post(f"{url}/worker_get_status", None, seconds)
             except Lost as error:
-                print(f"Get status fails: {slow[0]}, {error}")
+                print(f"Get status fails: {url}, {error}")
+                if isinstance(error, Slow):
+                    slow.append(url)
+                return None
+            # Since it registered, it may have begun to drain, or another program may have taken its port.
+            return Worker(url, status) if isinstance(status, dict) and model in status.get("model_names", ()) else None
+
+        async for url in self._picks(model):
+            if worker := await serving(url, STATUS_SECONDS):
+                yield worker
+        if slow and (worker := await serving(slow[0], PATIENT_SECONDS)):
+            yield worker
 
     async def run(self, model: str, work: Callable[[Worker], Awaitable[T]]) -> T:
         """`work` must send the client nothing, since it may be begun again."""
