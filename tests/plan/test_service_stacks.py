@@ -158,7 +158,10 @@ def test_an_unsuitable_stack_is_refused_with_one_that_suits():
             {"serve": [CONTROLLER, worker(stack=LIGHT)]},
             f"serve[1].stack: the stack {LIGHT} does not run fastchat_worker",
         ),
-        ({"serve": [CONTROLLER | {"stack": "tools"}]}, f"Name one that does: cu117, cu128, cu130, {LIGHT}."),
+        (
+            {"serve": [CONTROLLER | {"stack": "tools"}]},
+            f"Name one that does: cu117, cu128-bloom, cu128, cu130, {LIGHT}.",
+        ),
         (CLASSIC | {"stack": LIGHT}, f"h: stack: the stack {LIGHT} does not run fastchat_worker, the kind of w"),
         ({"serve": [CONTROLLER], "deepspeed_ops": ["cpu_adam"]}, "cpu_adam needs DeepSpeed"),
     ],

@@ -15,7 +15,7 @@ MOST_PICKS = 5
 _stock_stream = ui.model_worker_stream_iter
 
 
-def _post(url: str, body: object, **options: Any) -> Any:
+def _post(url: str, body: Any, **options: Any) -> Any:
     return requests.post(url, json=body, timeout=(CONNECT_SECONDS, WORKER_API_TIMEOUT), **options)
 
 
