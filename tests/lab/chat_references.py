@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 from fastchat.model.model_adapter import get_model_adapter
-from template_choice import is_made_for
+from template_choice import guess, is_made_for
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from worker_prompts import Prompter
@@ -49,7 +49,7 @@ def answers(folder, chats):
 def prompted(name, kind="llama", vocabulary=32000, own=STRICT, named=False, required=False):
     """What a worker tells of a model of that name with that chat template, and its prompt for "Hi"."""
     adapter, folder = get_model_adapter(name), Path(tiny).with_name("variant")
-    conv, tokenizer = adapter.get_default_conv_template(name), AutoTokenizer.from_pretrained(tiny)
+    conv, tokenizer = guess(adapter, name), AutoTokenizer.from_pretrained(tiny)
     tokenizer.chat_template = own
     (folder / "chat_template.jinja").unlink(missing_ok=True)
     tokenizer.save_pretrained(folder)

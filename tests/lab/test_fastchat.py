@@ -52,8 +52,8 @@ CHOICES = [
         {"name": "baichuan-inc/Baichuan2-13B-Chat", "kind": "baichuan", "own": None},
         "FastChat's template baichuan2-chat",
     ),
-    ({"name": "org/base", "own": None}, "FastChat's template one_shot, since the model has none"),
-    ({"name": "org/unheard-of", "named": True}, "FastChat's template one_shot"),
+    ({"name": "org/base", "own": None}, "FastChat's template zero_shot, since the model has none"),
+    ({"name": "org/unheard-of", "named": True}, "FastChat's template zero_shot"),
     ({"name": "lmsys/vicuna-7b-v1.5", "named": True, "required": True}, OWN),
 ]
 FAULTS = [
@@ -211,7 +211,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         ({"max_completion_tokens": 0}, "max_completion_tokens", "greater than or equal to 1"),
         ({"temperature": 3}, "temperature", "less than or equal to 2"),
         ({"n": 10**6}, "n", "128"),
-        ({"model": "stock", "seed": 1}, "seed", "would ignore it"),
+        ({"model": "stock", "seed": 1}, "seed", "does not support it"),
     ],
 )
 def test_a_chat_is_refused_with_the_reason(parts, options, param, words, stream):

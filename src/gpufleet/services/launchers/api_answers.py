@@ -20,9 +20,12 @@ async def _jobs(request: Any, worker: Any) -> list[Json]:
         message = f"{request.model} gives embeddings, and does not generate. Use /v1/embeddings."
         raise ApiError(400, message, "invalid_value", "model")
     extra = request.extra_sampling()
-    if ignored := sorted(extra.keys() - set(worker.status.get("sampling", []))):
-        message = f"{ignored[0]}: this worker of {request.model} would ignore it. Leave it out."
-        raise ApiError(400, message, "unsupported_parameter", ignored[0])
+    lacking = sorted(extra.keys() - set(worker.status.get("sampling", [])))
+    if request.sampling().get("logprobs") is not None and not worker.status.get("logprobs", True):
+        lacking.append("logprobs")
+    if lacking:
+        message = f"{lacking[0]}: this worker of {request.model} does not support it. Leave it out."
+        raise ApiError(400, message, "unsupported_parameter", lacking[0])
     jobs = []
     for given in request.inputs():
         prompt = await worker.prompt(request.model, given)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 from api_errors import ApiError  # type: ignore[import-not-found]
 from conv_prompts import prompt_by  # type: ignore[import-not-found]
-from fastchat.constants import WORKER_API_TIMEOUT, ErrorCode
+from fastchat.constants import SERVER_ERROR_MSG, WORKER_API_TIMEOUT, ErrorCode
 from fastchat.conversation import Conversation
 
 T = TypeVar("T")
@@ -80,7 +80,8 @@ def _checked(reply: Any) -> Any:
         raise ApiError(400, reply["text"], "invalid_value")
     if code:
         print(f"a worker failed: {json.dumps(reply)}")
-        raise ApiError(502, f"The model's worker failed: {reply['text']}", "worker_error")
+        cause = reply["text"].removeprefix(SERVER_ERROR_MSG).strip()  # which blames the network for everything
+        raise ApiError(502, f"The model's worker failed: {cause}", "worker_error")
     return reply
 
 

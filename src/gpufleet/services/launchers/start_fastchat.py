@@ -72,7 +72,7 @@ def api() -> None:
 
 
 def mended(stock: Any, sockets: list[socket.socket], adapter: Any, embedder: Any) -> Any:
-    from template_choice import is_made_for  # type: ignore[import-not-found]
+    from template_choice import guess, is_made_for  # type: ignore[import-not-found]
     from worker_generation import Generator  # type: ignore[import-not-found]
     from worker_prompts import Prompter  # type: ignore[import-not-found]
 
@@ -92,7 +92,9 @@ def mended(stock: Any, sockets: list[socket.socket], adapter: Any, embedder: Any
 
         def make_conv_template(self, conv_template: str | None, model_path: str) -> Any:
             self.named = conv_template
-            return super().make_conv_template(None if conv_template == OWN_TEMPLATE else conv_template, model_path)
+            if conv_template in (None, OWN_TEMPLATE):
+                return guess(adapter, model_path)
+            return super().make_conv_template(conv_template, model_path)
 
         def _choose_template(self) -> None:
             model, config = os.environ["GPUFLEET_MODEL"], self.model.config
@@ -118,6 +120,7 @@ def mended(stock: Any, sockets: list[socket.socket], adapter: Any, embedder: Any
             if not embedder:
                 own |= {"template": self.prompter.description, "template_fault": self.prompter.fault}
                 own["sampling"] = self.generate_stream_func.sampling
+                own["logprobs"] = self.generate_stream_func.is_common and not self.model.config.is_encoder_decoder
             return {**super().get_status(), **own, **({"model_names": []} if draining() else {})}
 
         def get_embeddings(self, params: Any) -> Any:

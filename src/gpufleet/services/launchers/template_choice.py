@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from fastchat.conversation import get_conv_template
+from fastchat.model.model_adapter import BaseModelAdapter
+
 # What it falls back to. The first begins each chat with an example, of 400 tokens, about a birthday party.
 GENERIC = ("one_shot", "zero_shot")
 # Of the chat models that FastChat 0.2.36 knows. A later one may bear an old name, as DeepSeek-R1-Distill-Qwen does.
@@ -26,6 +29,12 @@ class Words(str):
         word = str(part)
         end = r"(?![^\W_])" if word[-1:].isalnum() else ""
         return bool(re.search(rf"(?<![^\W_]){re.escape(word)}{end}", self))
+
+
+def guess(adapter: Any, path: str) -> Any:
+    """FastChat's, but without the example where the adapter names no template."""
+    names_none = type(adapter).get_default_conv_template is BaseModelAdapter.get_default_conv_template
+    return get_conv_template("zero_shot") if names_none else adapter.get_default_conv_template(path)
 
 
 def is_made_for(template: str, adapter: Any, model: str, config: Any) -> bool:
