@@ -91,3 +91,24 @@ def files(imports="", step="pass", old_tokenizer=False, written_for="4.29.2", **
         **{f"{name}.py": text for name, text in more.items()},
     }
     return {name: text.encode() for name, text in texts.items()} | {"model.safetensors": _weights()}
+
+
+CHATGLM_LOOP = """
+    def stream_generate(self, input_ids, max_length, **options):
+        while input_ids.shape[1] < max_length and input_ids[0, -1] != self.config.eos_token_id:
+            input_ids = torch.cat([input_ids, self.table(input_ids[:, -1:]).argmax(-1)], 1)
+            yield input_ids
+"""
+CHATGLM_CHAT = """
+    def build_chat_input(self, query, history=None, role="user"):
+        return self([query.strip().lower()], return_tensors="pt")
+"""
+
+
+def like_chatglm3():
+    """With the two methods that FastChat calls of ChatGLM3's code."""
+    found = files()
+    found["config.json"] = found["config.json"].replace(b"AutoModelForCausalLM", b"AutoModel")
+    found["modeling_alphabet.py"] = found["modeling_alphabet.py"].replace(b"os.getuid()", b"1") + CHATGLM_LOOP.encode()
+    found["tokenization_alphabet.py"] += CHATGLM_CHAT.encode()
+    return found

@@ -23,7 +23,8 @@ def test_the_wheel_makes_a_workspace_in_which_the_commands_work(tmp_path):
     assert str(tmp_path) in run(python, "-c", "import gpufleet; print(gpufleet.__file__)", cwd=workspace).stdout
     assert list((workspace / "checks").iterdir()) == []
 
-    plan = json.loads(run(python, "-m", "invoke", "plan", "--format", "json", cwd=workspace, status=None).stdout)
+    words = (python, "-m", "invoke", "plan", "--format", "json")
+    plan = json.loads(run(*words, cwd=workspace, env={"HF_HUB_OFFLINE": "1"}, status=None).stdout)
     assert (plan["hosts"]["@local"]["stack"], plan["hosts"]["@local"]["warnings"]) == ("cu130", [])
     assert "no stack is current" in run(python, "-m", "invoke", "validate", cwd=workspace, status=1).stdout
     (workspace / "inventory/gpu.py").write_text(f"h = [('@local', {{'device': 'cpu', 'prefix': '{tmp_path}/p'}})]")

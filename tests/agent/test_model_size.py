@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gpufleet.agent.probe import model_cache, model_size
 from gpufleet.agent.probe.model_size import measure
 from gpufleet.snapshot.models import ModelSize
+from tests import own_code
 from tests.fakes import WORKER, driver, plan_of, sized, workers
 from tests.lab.fleet import SMOLLM
 from tests.lab.gpus import build_driver, machine
@@ -128,6 +129,14 @@ def test_an_unknown_architecture_is_refused_on_a_cpu_too(plan_with, tmp_path):
     (tmp_path / "model/model.safetensors").write_bytes(header(a=("F16", 1, 2)) + b"00")
     (problem,) = plan_with({"model": str(tmp_path / "model")}, 1, device="cpu")["problems"]
     assert "transformers 4.57.6 of cu130 does not know the architecture qwen3_5" in problem["message"]
+
+
+def test_own_code_is_told_of_before_the_download_on_a_cpu_too(plan_with):
+    files = own_code.files()
+    listing = {"id": "org/model", "sha": "c0ffee", "siblings": [{"rfilename": name} for name in files]}
+    with http_server(lambda request: (200, files.get(request.path.rpartition("/")[2], listing))) as url:
+        (note,) = plan_with({}, device="cpu", download_env={"HF_ENDPOINT": url})["notes"]
+    assert "org/model runs its own code" in note["message"]
 
 
 def test_a_hub_that_does_not_tell_is_no_error(plan_with):

@@ -18,7 +18,7 @@ from gpufleet.stacks.bundle import Bundle
 from gpufleet.transport.sizing import learn_sizes
 from tests.fakes import bare, driver, flag, fleet_of, plan_of, workers
 from tests.modelscope import MODEL, ModelScope
-from tests.support import ROOT, header, http_server, run
+from tests.support import ROOT, Workspace, header, http_server, run
 
 TOKEN = "ms-marker-5d1c"
 WEIGHTS = header(w=("F16", 300_000, 600_000)) + bytes(range(250)) * 2400
@@ -225,7 +225,6 @@ def test_torchserve_builds_its_archive_from_the_same_folder():
         ("ms-1", [FROM_THERE, {}], "MODELSCOPE_API_TOKEN"),
         ("0a1b-older", [FROM_THERE], "MODELSCOPE_API_TOKEN"),
         ("hf_1", [FROM_THERE], "HF_TOKEN"),
-        ("mirror", [FROM_THERE, {}], "HF_TOKEN"),
         ("mirror", [{}], "HF_TOKEN"),
     ],
 )
@@ -252,3 +251,26 @@ def test_a_mistake_in_the_inventory(worker, words):
 def test_fastchats_own_switch_is_refused_with_the_key_to_use():
     (problem,) = plan_of({"device": "cpu"} | workers({"env": {"FASTCHAT_USE_MODELSCOPE": "True"}})).problems
     assert problem.fix.startswith('Take it out of env, and set "model_source": "modelscope".')
+
+
+def test_a_token_that_could_be_for_either_hub_goes_to_neither(monkeypatch):
+    monkeypatch.setenv("TOKEN", "0a1b-older")
+    fleet = fleet_of({"h": {"hub_token": {"env": "TOKEN"}} | workers(FROM_THERE, {})})
+    with pytest.raises(InventoryError, match="hub_token: it could be for either"):
+        fleet.download_env(fleet.hosts["h"])
+
+
+def test_a_login_in_the_endpoint_is_sent_and_never_shown(site):
+    with_login = site.url.replace("://", "://ada:s3cret%21@")
+    assert "s3cret" not in site.failure("v9", MODELSCOPE_ENDPOINT=with_login)
+    assert site.install(MODELSCOPE_ENDPOINT=with_login) == FILES
+    assert site.hub.requests[0][2]["Authorization"] == "Basic YWRhOnMzY3JldCE="
+
+
+def test_invoke_bundle_asks_the_hosts_own_mirror_with_its_token(site, tmp_path):
+    workspace = Workspace(tmp_path / "workspace")
+    missing = FROM_THERE | {"revision": "v9"}  # which ends it before the stacks
+    workspace.write({"@local": {"device": "cpu", "download_env": site.env} | workers(missing)})
+    with http_server(lambda request: (500, {})) as other:
+        said = workspace.run("invoke", "bundle", env={"MODELSCOPE_ENDPOINT": other}, status=1).text
+    assert f"from {site.url}: it has no revision v9" in said

@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from tests.lab.fastchat_parts import parts_in, post
+from tests.own_code import like_chatglm3
 from tests.support import eventually, free_ports, http_server
 
 pytestmark = [pytest.mark.lab, pytest.mark.stack, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -49,8 +50,8 @@ CHOICES = [
     ({"name": "01-ai/Yi-34B-Chat"}, "FastChat's template Yi-34b-chat, and not the model's own"),
     ({"name": "THUDM/chatglm3-6b", "kind": "chatglm"}, "FastChat's template chatglm3, and not the model's own"),
     (
-        {"name": "baichuan-inc/Baichuan2-13B-Chat", "kind": "baichuan", "own": None},
-        "FastChat's template baichuan2-chat",
+        {"name": "baichuan-inc/Baichuan2-13B-Chat", "kind": "baichuan"},
+        "FastChat's template baichuan2-chat, and not the model's own",
     ),
     ({"name": "org/base", "own": None}, "FastChat's template zero_shot, since the model has none"),
     ({"name": "org/unheard-of", "named": True}, "FastChat's template zero_shot"),
@@ -244,6 +245,8 @@ def test_other_calls_are_answered_or_refused(parts):
         (lambda: client.embeddings.create(model="tiny", input=""), "an empty text"),
         (lambda: client.completions.create(model="smollm", prompt=""), "needs some text"),
         (lambda: client.completions.create(model="tiny", prompt="a", suffix="b"), "the middle"),
+        (lambda: chat(parts, extra_body={"json_schema": {}}), "a schema"),
+        (lambda: chat(parts, extra_body={"min_p": 0.1}), "Use top_p"),
         (lambda: client.completions.create(model="tiny", prompt="a", logprobs=5), "no alternative tokens"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
@@ -393,3 +396,26 @@ def test_a_killed_replica_costs_no_request(parts):
     with pytest.raises(openai.InternalServerError, match=r"503.*cannot reach its controller"):
         chat(parts, "stock")
     assert "Traceback" not in parts.log("api") + parts.log("controller")
+
+
+def test_chatglm3_continues_a_text_too_and_ends_as_others_do(parts, monkeypatch):
+    folder = parts.folder / "chatglm3-tiny"
+    folder.mkdir()
+    for name, content in like_chatglm3().items():
+        (folder / name).write_bytes(content)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(parts.folder / "modules"))
+    parts.start_worker("glm", folder, "glm")
+    parts.wait_for("glm")
+
+    def continued(prompt, **options):
+        stream = parts.client().completions.create(model="glm", prompt=prompt, temperature=0, stream=True, **options)
+        choices = [chunk.choices[0] for chunk in stream]
+        return "".join(choice.text for choice in choices), choices[-1].finish_reason
+
+    assert [continued("abc", max_tokens=3), continued("abc", stop="fg"), continued("vw")] == [
+        ("def", "length"),
+        ("de", "stop"),
+        ("xyz", "stop"),
+    ]
+    assert text_of(chat(parts, "glm", [said("user", "ABC")])) == "defg"
+    parts.kill("glm")

@@ -28,6 +28,8 @@ VARIANTS = {
     "needs a GPU": (files("torch.cuda.init()"), None),
     "optional file": (files(step="if self.training: from .extra import it", extra="import bitsandbytes"), None),
     "packages": (files("import sklearn\nfrom .extra import it", extra="import jieba"), '"jieba scikit-learn"'),
+    "advice": (files("try: import jieba\nexcept ImportError: raise RuntimeError('Get it')"), '--add "jieba"'),
+    "backend": (files("import transformers; transformers.utils.requires_backends(os, ['timm'])"), '--add "timm"'),
     "old tokenizer": (files(old_tokenizer=True, written_for="4.51.0"), '"transformers==4.33.*"'),
     "old cache": (files(step=OLD_CACHE, written_for="4.40.2"), '"transformers==4.40.*"'),
     "old name": (files("from transformers.utils import is_torch_tpu_available_"), '"transformers==4.33.*"'),

@@ -47,11 +47,16 @@ def test_a_tokenizer_alone_is_own_code_too(named):
     assert (plan.notes[0].message.endswith("gpufleet: t.py"), len(tried(plan))) == (True, 1)
 
 
+def test_mii_runs_only_the_code_of_the_tokenizer_and_the_config():
+    plan = plan_of({"mii": [WORKER]}, driver=driver(), models=sized(own_code=["own.py"]))
+    (arguments,) = tried(plan)
+    assert "runs its own code" in str(plan.notes)
+    assert (arguments["auto_class"], arguments["generates"]) == ("AutoConfig", False)
+
+
 def test_when_nothing_is_tried():
     assert tried(plan_of(CPU | workers({}), models=sized())) == []
     assert tried(plan_of(CPU | workers({}) | {"ignore_checks": ["model.loadable"]}, models=models(files()))) == []
-    mii = plan_of({"mii": [WORKER]}, driver=driver(), models=sized(own_code=["own.py"]))
-    assert (tried(mii), "own code" in str(mii.notes)) == ([], False)
     assert tried(plan_of(CPU | workers({}))), "a model that has not been seen may have some"
 
 

@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+from gpufleet.fleet.fleet import InventoryError
 from gpufleet.services.requirements import read_requirements
 from tests.fakes import FakeFleet, plan_of
 from tests.lab.fleet import write_echo_archive
@@ -96,3 +97,13 @@ def test_a_running_model_is_excused_from_its_archives_file_alone(tmp_path):
     del model["requirements"]
     write_echo_archive(tmp_path / "e.mar", requirements="humanize\ntimm\n")
     assert added(fake.changes("h").refusals()[0]) == ["humanize", "timm"]
+
+
+def test_a_pin_of_another_torch_gets_no_line_that_would_fail():
+    (problem,) = plan_of(host(a=needing("torch==2.1.0", "humanize"))).problems
+    assert (problem.fix.startswith("Loosen that pin"), "invoke lock" in problem.fix) == (True, False)
+
+
+def test_a_marker_that_compares_nothing_is_a_mistake_of_the_inventory():
+    with pytest.raises(InventoryError, match="is no package of an index"):
+        plan_of(host(a=needing("x; python_version ~= 'a'")))

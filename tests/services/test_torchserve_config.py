@@ -80,3 +80,22 @@ def test_a_setting_that_neither_torchserve_nor_the_archive_knows_is_noted(tmp_pa
     model = {"archive": "e.mar", "sample": "x", "config": {"greeting": "hi", "timeout": 5}}
     plan = plan_of({"device": "cpu", "torchserve": [{"name": "ts", "models": {"e": model}}]}, tmp_path)
     assert (plan.problems, [note.message[-19:] for note in plan.notes]) == ([], ["the setting timeout"])
+
+
+@pytest.mark.parametrize(
+    ("model", "properties", "words"),
+    [
+        ({"config": {"batch_size": 4}}, {}, "models.m.config.batch_size: TorchServe would pass over this key"),
+        ({"config": {"maxBatchDelay": 0}}, {}, "models.m.config.maxBatchDelay: 0 is not allowed"),
+        ({"config": {"minWorkers": 0, "maxWorkers": "many"}}, {}, "config.minWorkers: 0 is not allowed"),
+        ({"config": {"torchrun": {"max-restarts": 1}}}, {}, "config.torchrun.max-restarts: TorchServe has no such"),
+        ({"config": {"minWorkers": 3}, "workers": 2}, {}, "it contradicts workers"),
+        ({}, {"batch_size": 8}, "properties.batch_size: TorchServe has no such property"),
+        ({}, {"install_py_dep_per_model": True}, "properties.install_py_dep_per_model: it is left out"),
+    ],
+)
+def test_a_mistake_that_an_earlier_release_took_is_a_note(model, properties, words):
+    models = {"m": {"handler": "image_classifier", "sample": "x"} | model}
+    plan = plan_of({"device": "cpu", "torchserve": [{"name": "ts", "models": models, "properties": properties}]})
+    assert (bool(plan.release), words in plan.notes[0].message) == (True, True)
+    assert "install_py_dep" not in plan.services[0].process.files["config.properties"]

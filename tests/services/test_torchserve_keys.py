@@ -44,3 +44,9 @@ def test_its_own_key_returns_when_the_given_one_goes(tmp_path):
     own = start(tmp_path)["inference"]
     given = ["one", "one", "two", None, None]
     assert [start(tmp_path, key)["inference"] for key in given] == ["one", "one", "two", own, own]
+
+
+def test_a_key_that_was_set_aside_does_not_replace_one_that_clients_have_had_since(tmp_path):
+    start(tmp_path, "given")
+    (tmp_path / "key_file.json").write_text(json.dumps(STOCK))  # a rollback to a release that makes new keys
+    assert start(tmp_path)["inference"] == "gNRuA7dS"

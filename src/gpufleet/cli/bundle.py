@@ -32,7 +32,7 @@ def bundle(inventory: str, limit: str | None, output: str | None, stack: str | N
         models = {ref: host for host in served for spec in host.services.values() for ref in spec.model_refs()}
         for ref, host in models.items():
             if ref.from_hub:
-                target.add_model(ref, fleet.hub_env(host))
+                target.add_model(ref, fleet.download_env(host, starting="MODELSCOPE_"))
         for lock in {lock.digest: lock for host in served for lock in locks_for(fleet, host, asked)}.values():
             target.add_stack(lock)
         unset = any(host.settings.bundle != folder for host in served)

@@ -57,7 +57,7 @@ class Context:
         if with_sizes:  # of the models that hosts are yet to get, and so of their commits too
             chosen = {name: snapshots[name] for name in self.hosts if name in snapshots}
             replicas = collect_replicas(self.fleet, self.remotes, chosen, names, timeout)
-            learn_sizes(self.fleet, chosen, replicas | snapshots)
+            learn_sizes(self.fleet, chosen, replicas | snapshots, for_cpus=True)
         plan = make_plan(self.fleet, snapshots, replicas)
         return plan, {name: failures[name] for name in self.hosts if name in failures}
 

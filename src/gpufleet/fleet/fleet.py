@@ -87,25 +87,29 @@ class Fleet:
             for service in self.services[host]
         }
 
-    def download_env(self, host: FleetHost) -> dict[str, str]:
-        """What the host's downloads run with, secrets included."""
+    def download_env(self, host: FleetHost, starting: str = "") -> dict[str, str]:
+        """What the host's downloads run with, secrets included: `hub_token`, and the variables that start so."""
         env = {
             name: self.read_secret(host.name, f"download_env.{name}", value) if isinstance(value, Secret) else value
             for name, value in host.settings.download_env.items()
+            if name.startswith(starting)
         }
-        return env | self.hub_env(host)
+        return env | self._hub_token(host)
 
-    def hub_env(self, host: FleetHost) -> dict[str, str]:
-        """`hub_token`, for the one hub that it is of. The other must never see it."""
+    def _hub_token(self, host: FleetHost) -> dict[str, str]:
+        """For the one hub that it is of, since the other must never see it. Older tokens have no prefix."""
         if not host.settings.hub_token:
             return {}
         token = self.read_secret(host.name, "hub_token", host.settings.hub_token)
         sources = {ref.source for spec in host.services.values() for ref in spec.model_refs() if ref.from_hub}
-        # The tokens of both hubs have a prefix, but for ModelScope's older ones.
-        suits = token.startswith("ms-") or (sources == {MODELSCOPE} and not token.startswith("hf_"))
-        if suits and modelscope.TOKEN not in host.settings.download_env:
+        if modelscope.TOKEN in host.settings.download_env:
+            return {} if token.startswith("ms-") else {"HF_TOKEN": token}
+        if token.startswith("hf_") or not (MODELSCOPE in sources or token.startswith("ms-")):
+            return {"HF_TOKEN": token}
+        if token.startswith("ms-") or sources == {MODELSCOPE}:
             return {modelscope.TOKEN: token}
-        return {} if token.startswith("ms-") else {"HF_TOKEN": token}
+        fix = f"Give it in download_env instead, as HF_TOKEN or as {modelscope.TOKEN}."
+        raise InventoryError([InventoryIssue(host.name, "hub_token", "it could be for either of the two hubs", fix)])
 
 
 def build_fleet(

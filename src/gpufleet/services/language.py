@@ -130,7 +130,7 @@ class LanguageService(GpuService, AnswersPrompts, NamesModel):
             runtime=planned.interpreter,
             folder=str(self.folder(planned)),
             auto_class=auto_class,
-            generates=self.task_of(planned) != EMBED,
+            generates=self.task_of(planned) != EMBED and auto_class != "AutoConfig",
             env={"HF_HUB_OFFLINE": "1", **cache, **self.env},
             timeout=self.start_timeout,
         )

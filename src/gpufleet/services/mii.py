@@ -147,6 +147,10 @@ class Mii(LanguageService, Listens, LoadsOps):
             message = f"{self.name}: the model's {size.heads} attention heads cannot be split over {self._ranks} GPUs"
             yield PlanProblem("mii.generate", message, "Change the number of its GPUs, or of replicas.")
 
+    def auto_class(self, planned: PlannedService, gpus: list[Gpu]) -> str:
+        """Its tokenizer is loaded with the model's own code, and so is the config that this reads."""
+        return "AutoConfig"
+
     def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
         """DeepSpeed has the models' code itself, and asks transformers only for the config."""
         size = self.size(planned)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -16,6 +17,8 @@ from gpufleet.stacks.lock import Lockfile
 from gpufleet.stacks.mending import lock_line
 
 FILE_ENDINGS = (".txt", ".whl", ".tar.gz", ".zip")
+# Another release of these is as a rule for another CUDA, which `invoke lock` refuses.
+_TIED_TO_CUDA = re.compile(r"torch|torchvision|triton|nvidia-(cu|nccl|nvjit).*")
 _INCLUDE = re.compile(r"(?:-r\s*|--requirement[\s=]+)(.+)")
 # They say where and how pip gets packages, which is the lock's matter.
 _PIP_OPTION = re.compile(
@@ -28,8 +31,10 @@ def parse_requirement(text: str) -> Requirement:
     try:
         found = Requirement(text)
         if not found.url and not found.name.endswith(FILE_ENDINGS):
+            if found.marker:
+                found.marker.evaluate()  # one that compares nothing raises only then
             return found
-    except InvalidRequirement:
+    except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName):
         pass
     shown = re.sub(r"(?<=://)[^/]*@", "", text)[:100]  # a URL may hold a login
     fix = 'Name a released package, such as "einops" or "timm>=1.0": a lock holds no URL, folder or file.'
@@ -117,6 +122,9 @@ def of_requirements(needs: Iterable[ModelRequirement], lock: Lockfile) -> Iterat
     if clash := next((one for one in wanted if _contradicts_itself(one.specifier)), None):
         message = f"no stack can meet the requirements, which ask for {clash}"
         fix = "Make `requirements` agree, or give the models services of their own."
+    elif tied := next((one for one in wanted if _TIED_TO_CUDA.fullmatch(one.name) and one.name in locked), None):
+        message = f"{lock.name} lacks {tied} (it has {locked[tied.name]})"
+        fix = f"Loosen that pin in `requirements`: {tied.name} goes with the stack's CUDA {lock.cuda}."
     else:
         has = [f"{one} (it has {locked[one.name]})" if one.name in locked else str(one) for one in wanted]
         message, fix = f"{lock.name} lacks {', '.join(has)}", lock_line(lock, map(str, wanted))

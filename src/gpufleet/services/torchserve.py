@@ -38,7 +38,7 @@ from gpufleet.services.requirements import ModelRequirement, of_requirements
 from gpufleet.services.torchserve_config import KEYS
 from gpufleet.services.torchserve_gpus import GpuAssignment
 from gpufleet.services.torchserve_models import BUILT_VERSION, REQUIREMENTS_FORMS, Model
-from gpufleet.services.torchserve_properties import Properties
+from gpufleet.services.torchserve_properties import INSTALLS, Properties, without_effect
 from gpufleet.settings import Invalid, ModelRef, Name, Port, Seconds, Secret, in_workspace
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
@@ -147,6 +147,13 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
                     yield Obstacle(message, f"Only its handler may read it. {suggest(key, KEYS)}", refuses=False)
         yield from of_requirements(needs, lock)
 
+    def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
+        places = {f"models.{name}": model.mistakes() for name, model in self.models.items()}
+        for place, mistakes in (places | {"properties": without_effect(self.properties)}).items():
+            yield from (
+                PlanProblem("service.config", f"{self.name}: {place}.{one.key}: {one}", one.fix) for one in mistakes
+            )
+
     def placement_errors(self, planned: PlannedService) -> Iterator[PlanProblem]:
         return self._assignment(planned, planned.gpus).problems(self.name)
 
@@ -187,7 +194,7 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
             "metrics_mode": "prometheus",
             # Its collector needs nvgpu, and lists every GPU whichever are visible.
             "disable_system_metrics": True,
-            **self.properties,
+            **{key: value for key, value in self.properties.items() if key != INSTALLS},
         }
 
     def process(self, planned: PlannedService) -> Process:

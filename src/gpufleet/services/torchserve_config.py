@@ -1,7 +1,8 @@
 """A model's `config` and `workers`. TorchServe passes over a misspelt key or a bad value in silence, so we do not."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Annotated, Any, NamedTuple
 
@@ -93,19 +94,36 @@ def meant_key(word: str) -> str | None:
     return next((_BY_LETTERS[near] for near in get_close_matches(letters, _BY_LETTERS, n=1, cutoff=0.86)), None)
 
 
-def _config(given: dict[str, Any]) -> dict[str, Any]:
+def config_mistakes(config: Mapping[str, Any]) -> Iterator[Invalid]:
     """Other keys are the handler's own."""
-    for key, value in given.items():
-        if not isinstance(value, dict) and (meant := meant_key(key)) and meant not in given:
-            fix = f"Did you mean {meant!r}? If the handler reads this one, give both."
-            raise Invalid("TorchServe would pass over this key", fix, key=key)
-    found = {key: _read(key, KEYS[key], value) if key in KEYS else value for key, value in given.items()}
-    if found.get("minWorkers", 1) > found.get("maxWorkers", MOST_WORKERS):
-        raise Invalid("it is below minWorkers", "Raise it.", key="maxWorkers")
+    for key, value in config.items():
+        if not isinstance(value, dict) and (meant := meant_key(key)) and meant not in config:
+            fix = f"Did you mean {meant!r}? Only the handler may read this one."
+            yield Invalid("TorchServe would pass over this key", fix, key=key)
+        elif key in KEYS:
+            try:
+                _read(key, KEYS[key], value)
+            except Invalid as error:
+                yield error
+    if count(config.get("minWorkers")) > (count(config.get("maxWorkers")) or MOST_WORKERS):
+        yield Invalid("it is below minWorkers", "Raise it.", key="maxWorkers")
+
+
+def count(value: object) -> int:
+    """0 for what is no count."""
+    return value if isinstance(value, int) and value > 0 else 0
+
+
+def _typed(given: dict[str, Any]) -> dict[str, Any]:
+    """TorchServe takes 2, and not "2"."""
+    found = dict(given)
+    for key in given.keys() & KEYS.keys():
+        with suppress(Invalid):  # among its mistakes
+            found[key] = KEYS[key](given[key])
     return found
 
 
-Config = Annotated[dict[str, JsonValue], AfterValidator(_config)]
+Config = Annotated[dict[str, JsonValue], AfterValidator(_typed)]
 
 
 def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

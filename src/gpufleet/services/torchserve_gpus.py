@@ -15,15 +15,11 @@ from typing import Any
 from gpufleet.errors import PlanProblem
 from gpufleet.services.base import gpu_variables
 from gpufleet.services.memory import HEADROOM_MIB, Need, gib, mib
-from gpufleet.services.torchserve_config import PARALLEL_TYPES, WorkerRange
+from gpufleet.services.torchserve_config import PARALLEL_TYPES, WorkerRange, count
 from gpufleet.services.torchserve_models import Model
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.snapshot.models import ModelSize
-
-
-def _count(value: object) -> int:
-    return value if isinstance(value, int) and value > 0 else 0
 
 
 def _torchrun(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +28,7 @@ def _torchrun(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _level(settings: Mapping[str, Any]) -> int:
-    return _count(_torchrun(settings).get("nproc-per-node")) or _count(settings.get("parallelLevel"))
+    return count(_torchrun(settings).get("nproc-per-node")) or count(settings.get("parallelLevel"))
 
 
 @dataclass(frozen=True)
@@ -86,7 +82,7 @@ class ModelPlacement:
         """The inventory's word wins, then the archive's, which TorchServe takes only as a pair."""
         if self.model.workers:
             return self.model.workers
-        least, most = _count(self.own.get("minWorkers")), _count(self.own.get("maxWorkers"))
+        least, most = count(self.own.get("minWorkers")), count(self.own.get("maxWorkers"))
         if not least or not (least <= most or {"minWorkers", "maxWorkers"} & self.model.config.keys()):
             least = self.default_workers or len(self.gpus) // (self.span or 1) or 1
         least = min(least, self.model.worker_bounds.most)
@@ -182,7 +178,7 @@ class GpuAssignment:
             elif seat.gpus:
                 weights = math.ceil(mib(size.stored) / (seat.span or 1))
                 parts.append(f"weights {gib(weights)} and headroom {gib(HEADROOM_MIB)} for each process of {name}")
-                for uuid, count in seat.processes().items():
-                    totals[uuid] += count * (weights + HEADROOM_MIB)
+                for uuid, processes in seat.processes().items():
+                    totals[uuid] += processes * (weights + HEADROOM_MIB)
         advice = "Give it more or emptier GPUs, or fewer workers."
         return Need(list(totals.values()), bool(parts), 0, "; ".join(parts), advice, unknown)

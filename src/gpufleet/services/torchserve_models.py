@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -12,7 +13,16 @@ from gpufleet.agent.protocol.results import PredictionRequest
 from gpufleet.errors import suggest
 from gpufleet.services.archives import Archive, local_file, local_files, requirements_in, settings_in
 from gpufleet.services.requirements import parse_requirement, read_requirements
-from gpufleet.services.torchserve_config import MOST_WORKERS, Config, WorkerRange, Workers, meant_key, merged
+from gpufleet.services.torchserve_config import (
+    MOST_WORKERS,
+    Config,
+    WorkerRange,
+    Workers,
+    config_mistakes,
+    count,
+    meant_key,
+    merged,
+)
 from gpufleet.settings import (
     Gpus,
     Invalid,
@@ -109,12 +119,13 @@ class Model(NamesModel):
                 raise Invalid("unknown key", f'Give it as "config": {{"{meant}": ...}}.', key=key)
         return data
 
-    @model_validator(mode="after")
-    def _workers_once(self) -> Self:
+    def mistakes(self) -> Iterator[Invalid]:
+        """In `config`. For a model from parts they are only notes, since that has always taken any dict."""
+        for mistake in config_mistakes(self.config):
+            yield Invalid(str(mistake), mistake.fix, key=f"config.{mistake.key}")
         for key, end in zip(("minWorkers", "maxWorkers"), self.workers or (), strict=False):
             if self.config.get(key, end) != end:
-                raise Invalid(f"it contradicts workers, which is {self.workers}", "Remove it.", key=f"config.{key}")
-        return self
+                yield Invalid(f"it contradicts workers, which is {self.workers}", "Remove it.", key=f"config.{key}")
 
     @model_validator(mode="after")
     def _archive_or_parts(self) -> Self:
@@ -128,6 +139,8 @@ class Model(NamesModel):
             raise Invalid(f"unknown handler {self.handler!r}", fix, key="handler")
         if self.ref:
             self.ref.verify()
+        for mistake in self.mistakes() if self.archive else ():
+            raise mistake
         return self
 
     @property
@@ -137,8 +150,7 @@ class Model(NamesModel):
     @property
     def worker_bounds(self) -> WorkerRange:
         """What the inventory allows, by `workers` or by `config`."""
-        least, most = self.config.get("minWorkers", 1), self.config.get("maxWorkers", MOST_WORKERS)
-        assert isinstance(least, int) and isinstance(most, int)
+        least, most = count(self.config.get("minWorkers")) or 1, count(self.config.get("maxWorkers")) or MOST_WORKERS
         return self.workers or WorkerRange(least, most)
 
     def archived_settings(self, workspace: Path) -> dict[str, Any]:

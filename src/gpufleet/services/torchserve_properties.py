@@ -1,6 +1,7 @@
 """Which lines an inventory may add to TorchServe's config.properties."""
 
 import re
+from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -9,6 +10,7 @@ from gpufleet.services.torchserve_config import MOST_WORKERS, meant_key
 from gpufleet.settings import Invalid, Name, Text, whole_number
 
 Value = bool | int | float | Text
+INSTALLS = "install_py_dep_per_model"
 
 # Those that gpufleet sets, each with what to do instead.
 RESERVED = {
@@ -34,14 +36,18 @@ def _checked(key: str, value: Value) -> Value:
     for pattern, fix in RESERVED.items():
         if re.fullmatch(pattern, key):
             raise Invalid("gpufleet sets this property", fix)
-    if key == "install_py_dep_per_model" and str(value).lower() == "true":
-        fix = "Remove it. A model's `requirements`, or else its archive's, are checked against the service's stack."
-        raise Invalid("a stack is locked, and has no pip to install with at a start", fix)
     if key == "token_expiration_min" and not re.fullmatch(r"(?=.*[1-9])[0-9]*\.?[0-9]+", str(value)):
         raise Invalid(f"{value!r} is not allowed", "Give a number of minutes above 0.")
-    if key not in (*NUMBERS, "job_queue_size") and (meant := meant_key(key)):
-        raise Invalid("TorchServe has no such property", f'Give each model "config": {{"{meant}": ...}}.')
     return NUMBERS[key](value) if key in NUMBERS else value
+
+
+def without_effect(properties: Mapping[str, Value]) -> Iterator[Invalid]:
+    for key, value in properties.items():
+        if key == INSTALLS and str(value).lower() == "true":
+            fix = "Remove it. A model's `requirements`, or else its archive's, are checked against the service's stack."
+            yield Invalid("it is left out: a stack is locked, and nothing is installed at a start", fix, key=key)
+        elif key not in (*NUMBERS, "job_queue_size") and (meant := meant_key(key)):
+            yield Invalid("TorchServe has no such property", f'Give each model "config": {{"{meant}": ...}}.', key=key)
 
 
 def _properties(given: dict[str, Value]) -> dict[str, Value]:

@@ -108,10 +108,12 @@ def _pinned(model: ModelRef, snapshots: list[Snapshot]) -> str | None:
     return next((state.commit for state in states if state and state.commit), None)
 
 
-def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping[str, Snapshot]) -> None:
+def learn_sizes(
+    fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping[str, Snapshot], for_cpus: bool = False
+) -> None:
     """Fill in the snapshots. What cannot be learnt has `error`. `replicas` tell the commits.
 
-    Hugging Face is asked only for hosts with GPUs, so a fleet of CPUs needs no way to it from the control machine.
+    Without `for_cpus` the hub is asked only for hosts with GPUs, since the others have no fit to wait for.
     """
     asked: dict[tuple[Any, ...], Any] = {}
     waiting = []
@@ -124,7 +126,7 @@ def learn_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mappi
             state = snapshot.models.get(model.label)
             if state and state.replace and host.settings.bundle:
                 state.size = _in_bundle(in_workspace(fleet.workspace, host.settings.bundle), model)
-            elif state and state.replace and (has_gpus or model.source == MODELSCOPE):
+            elif state and state.replace and (has_gpus or for_cpus):
                 key = (model, _pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host, model))
                 if key not in asked:
                     asked[key] = gevent.spawn(_on_hub, *key)

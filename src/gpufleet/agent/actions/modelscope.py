@@ -8,11 +8,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from base64 import b64encode
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 from urllib.error import HTTPError
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 from urllib.request import Request, urlopen
 
 from ..core.common import HostError, Json, mask_credentials
@@ -60,12 +61,14 @@ def _commit_of(data: Json, entries: list[Json], files: dict[str, File]) -> str:
 class Repository:
     def __init__(self, name: str, env: Mapping[str, str], opener: Callable[..., Any] = urlopen) -> None:
         endpoint = (env.get(ENDPOINT) or DEFAULT_ENDPOINT).strip().rstrip("/")
-        self.name, self.endpoint = name, endpoint if "://" in endpoint else f"https://{endpoint}"
+        scheme, _, rest = (endpoint if "://" in endpoint else f"https://{endpoint}").partition("://")
+        self._login, _, place = rest.rpartition("@")
+        self.name, self.endpoint = name, f"{scheme}://{place}"
         self._token, self._opener = env.get(TOKEN, "").strip(), opener
 
     def failure(self, what: str, fix: str) -> HostError:
         said = what.replace(self._token, "***") if self._token else what
-        return HostError(f"cannot download {self.name} from {mask_credentials(self.endpoint)}: {said[:400]}", fix)
+        return HostError(f"cannot download {self.name} from {self.endpoint}: {said[:400]}", fix)
 
     def _get(self, route: str, query: Mapping[str, str], span: str = "") -> Any:
         url = f"{self.endpoint}/api/v1/models/{quote(self.name)}/{route}?{urlencode(query)}".rstrip("?")
@@ -73,6 +76,10 @@ class Repository:
         if self._token:  # its older routes read only the cookie. Large files redirect to a store, which gets neither
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
             request.add_unredirected_header("Cookie", f"m_session_id={self._token}")
+        if self._login:  # a mirror's own
+            request.add_unredirected_header(
+                "Authorization", f"Basic {b64encode(unquote(self._login).encode()).decode()}"
+            )
         try:
             return self._opener(request, timeout=STALL_SECONDS)
         except HTTPError as error:

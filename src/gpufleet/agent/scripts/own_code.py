@@ -39,12 +39,20 @@ def _imported(file: Path, seen: set[Path]) -> Iterator[str]:
                 yield from _imported(file.parent / f"{module.replace('.', '/')}.py", seen)
 
 
+def _named_by(error: BaseException) -> list[str]:
+    """Code often catches a failed import, and raises advice of its own. So does transformers."""
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return [error.name]
+    behind = _named_by(error.__context__) if error.__context__ else []
+    advice = re.search(r"`pip install ([\w -]+)`|pip install (?:-\S+ )*(\w[\w-]*)", str(error))
+    advised = (advice[1] or advice[2]).split() if advice else []
+    return behind or [name.replace("-", "_") for name in advised if not name.startswith("-")]
+
+
 def _missing(folder: Path, places: list[str], error: Exception) -> list[str]:
     from transformers.dynamic_module_utils import get_imports
 
-    names = [error.name] if isinstance(error, ModuleNotFoundError) and error.name else []
-    # transformers checks each file of the code itself, and names what one lacks.
-    names += " ".join(re.findall(r"in your environment: .*Run `pip install (.*?)`", str(error))).split()
+    names = _named_by(error)
     for file in (folder / f"{place.rpartition('.')[0]}.py" for place in places):
         with suppress(OSError, SyntaxError, ValueError):  # transformers also demands what functions import
             names += [*_imported(file, set()), *get_imports(file)]
@@ -113,7 +121,7 @@ def main(folder: str, auto_class: str, generates: bool) -> dict[str, Any]:
         if places:
             _try(path, classes.get(auto_class), generates, bool(tokenizers))
     except Exception as error:
-        missing = _missing(path, places, error) if isinstance(error, ImportError) else []
+        missing = _missing(path, places, error) if isinstance(error, ImportError) or _named_by(error) else []
         if missing or not _WANTS_GPU.search(str(error)):
             named = (one.get("transformers_version") for one in (config, _settings(path, "generation_config.json")))
             return {

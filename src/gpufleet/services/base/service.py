@@ -162,7 +162,7 @@ class Service(Settings):
         return iter(())
 
     def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
-        """What `plan` and a deploy tell of it, though nothing is wrong."""
+        """What `plan` and a deploy tell of it, that stops nothing."""
         return iter(())
 
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:

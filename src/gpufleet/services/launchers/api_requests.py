@@ -31,13 +31,25 @@ REFUSALS = {
     "response_format": _refused(f"{NO_FORMAT}. Leave it out, and ask for the format in the prompt.", {"type": "text"}),
     **{
         name: _refused(f"{NO_FORMAT}. Leave it out.")
-        for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar")
+        for name in (
+            "guided_regex",
+            "guided_choice",
+            "guided_grammar",
+            "structured_outputs",
+            "grammar",
+            "regex",
+            "ebnf",
+        )
     },
+    # The empty schema asks for any JSON.
+    **dict.fromkeys(("guided_json", "json_schema"), lambda _: f"{NO_FORMAT}. Leave it out."),
+    "stop_token_ids": _refused("FastChat's API takes no token ids. Use stop."),
+    "min_p": _refused("FastChat does not sample by min_p. Use top_p or top_k."),
     "modalities": _refused(f'{ONLY_TEXT}. Send ["text"].', ["text"]),
     "audio": _refused(f"{ONLY_TEXT}. Leave it out."),
     "web_search_options": lambda _: "FastChat cannot search the web. Leave it out.",
     "moderation": _refused("FastChat's API does not moderate. Leave it out."),
-    "reasoning_effort": _refused("FastChat cannot steer a model's reasoning. Leave it out."),
+    "reasoning_effort": _refused("FastChat cannot steer a model's reasoning. Leave it out.", "none"),
     "chat_template_kwargs": _refused("FastChat passes no variables to a chat template. Leave it out."),
     "top_logprobs": _refused("FastChat gives no alternative tokens. Leave it out."),
     "suffix": _refused("FastChat cannot fill in the middle of a text. Leave it out."),

@@ -11,10 +11,10 @@ GENERIC = ("one_shot", "zero_shot")
 # Of the chat models that FastChat 0.2.36 knows. A later one may bear an old name, as DeepSeek-R1-Distill-Qwen does.
 MODEL_TYPES = {
     *("llama", "mistral", "mixtral", "falcon", "RefinedWeb", "RefinedWebModel", "mpt", "bloom", "gptj", "gpt_neox"),
-    *("gpt_bigcode", "baichuan", "qwen", "internlm", "aquila", "Yi"),
+    *("gpt_bigcode", "qwen", "internlm", "aquila", "Yi"),
 }
-# FastChat generates for these with loops that are written for its own templates.
-OWN_LOOPS = ("chatglm", "yuan")
+# FastChat knows every generation of these. For the first two it has loops that are written for its own templates.
+ALWAYS_KNOWN = ("chatglm", "yuan", "baichuan")
 # Llama 3 and Mistral NeMo kept their model types, and changed their vocabularies and prompts.
 LATER_VOCABULARY = 128_000
 
@@ -41,5 +41,5 @@ def is_made_for(template: str, adapter: Any, model: str, config: Any) -> bool:
     """`adapter` is what FastChat chose for `model`, a hub id or a folder, and `template` is that adapter's."""
     name, kind = model.rstrip("/").rpartition("/")[2], getattr(config, "model_type", None)
     later = kind in ("llama", "mistral") and config.vocab_size >= LATER_VOCABULARY
-    known = kind in OWN_LOOPS or (kind in MODEL_TYPES and not later and bool(adapter.match(Words(name))))
+    known = kind in ALWAYS_KNOWN or (kind in MODEL_TYPES and not later and bool(adapter.match(Words(name))))
     return known and template not in GENERIC

@@ -46,12 +46,14 @@ def prepare(folder: Path, minutes: float, given: str | None) -> None:
     keys = {kind: {"key": _kept_or_new(before, kind, now)} for kind in KINDS}
     for kind in ("management", "inference"):
         keys[kind][EXPIRY] = f"{now + timedelta(minutes=min(minutes, LONGEST_MINUTES)):%Y-%m-%dT%H:%M:%S.%f}Z"
-    if given:
-        if not aside.exists():
-            _write(aside, {"inference": keys["inference"]})
-        keys["inference"]["key"] = given
-    elif aside.exists():
-        keys["inference"]["key"] = _kept_or_new(_read(aside), "inference", now)
+    set_aside = _read(aside)
+    own = in_use = keys["inference"]["key"]
+    # Otherwise a release that keeps no keys has run since, and its clients have the live one.
+    if isinstance(set_aside, dict) and in_use in set_aside.get("for", []):
+        own = _kept_or_new(set_aside, "inference", now)
+    if given:  # both, since a kill may come between the two files
+        _write(aside, {"inference": keys["inference"] | {"key": own}, "for": [in_use, given]})
+    keys["inference"]["key"] = given or own
     _write(live, keys)
     if not given:
         aside.unlink(missing_ok=True)

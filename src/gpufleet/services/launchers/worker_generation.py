@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from fastchat.model.model_chatglm import generate_stream_chatglm, recover_message_list
 from fastchat.serve import inference
+from fastchat.utils import is_partial_stop
 
 # What FastChat takes from its API and ignores.
 SAMPLING = ("seed", "presence_penalty", "frequency_penalty", "logit_bias")
+# The loop for ChatGLM3 takes each prompt for a chat, and fails on one that is none. It gets this in its place.
+ONE_TURN = "<|user|>\n<|assistant|>"
 
 _stock_processors = inference.prepare_logits_processor
 # The loop asks for its processors in its first step, and tells nothing of the request.
@@ -51,6 +55,7 @@ class RequestTokenizer:
     def __init__(self, tokenizer: Any, add_special_tokens: bool, stop_ids: list[int]) -> None:
         self.tokenizer, self.stop_ids = tokenizer, stop_ids
         self.options = {} if add_special_tokens else {"add_special_tokens": False}
+        self.plain_prompt: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.tokenizer, name)
@@ -58,12 +63,29 @@ class RequestTokenizer:
     def __call__(self, *texts: Any, **options: Any) -> Any:
         return self.tokenizer(*texts, **options | self.options)
 
+    def build_chat_input(self, **chat: Any) -> Any:
+        if self.plain_prompt is None:
+            return self.tokenizer.build_chat_input(**chat)
+        return self([self.plain_prompt], return_tensors="pt")
+
     def decode(self, tokens: Any, **options: Any) -> Any:
         if isinstance(tokens, list) and tokens and tokens[-1] in self.stop_ids:  # not each is marked as special
             tokens = tokens[:-1]
         # FastChat forces it, which turns "from . import" into "from. import".
         options.pop("clean_up_tokenization_spaces", None)
         return self.tokenizer.decode(tokens, **options)
+
+
+def _ended(frames: Iterator[Any], stops: list[str], limit: int | None) -> Iterator[Any]:
+    """ChatGLM's loop reads no stops, and takes each end for the model's own."""
+    for frame in frames:
+        if found := [place for place in map(frame["text"].find, stops) if place >= 0]:
+            yield frame | {"text": frame["text"][: min(found)], "finish_reason": "stop"}
+            return
+        if frame["finish_reason"]:
+            yield frame | {"finish_reason": "length" if frame["usage"]["completion_tokens"] == limit else "stop"}
+        elif not any(is_partial_stop(frame["text"], stop) for stop in stops):
+            yield frame
 
 
 class Generator:
@@ -78,14 +100,20 @@ class Generator:
         stop_ids = [*(params.get("stop_token_ids") or []), *self.prompter.stop_ids]
         params, special = params | {"stop_token_ids": stop_ids}, params.get("add_special_tokens", True)
         mended = RequestTokenizer(tokenizer if special else self.prompter.tokenizer, special, stop_ids)
+        stop = params.get("stop") or []
+        stops = [] if params.get("echo", True) else [stop] if isinstance(stop, str) else stop
+        if self.loop is generate_stream_chatglm:
+            if "chatglm3" in str(type(model)).lower() and not recover_message_list(params["prompt"]):
+                mended.plain_prompt, params = params["prompt"], params | {"prompt": ONE_TURN}
+            frames = self.loop(model, mended, params, device, context, every)
+            yield from _ended(frames, stops, params.get("max_new_tokens"))
+            return
         if not self.is_common:
             yield from self.loop(model, tokenizer if special else mended, params, device, context, every)
             return
         _starting.sampler = None
         if params.get("seed") is not None or any(params.get(name) for name in SAMPLING):
             _starting.sampler, params = Sampler(params), params | {"temperature": 0}
-        stop = params.get("stop") or []
-        stops = [] if params.get("echo", True) else [stop] if isinstance(stop, str) else stop
         # It would drop the first token of a prompt whose answer may fill the context.
         for frame in self.loop(model, mended, params, device, context + 1, every):
             # It cuts at the last match of the first stop that it finds.
