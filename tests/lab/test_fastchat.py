@@ -376,28 +376,6 @@ def test_five_hundred_dead_workers_leave_the_list_and_the_living_stay(parts):
     assert not dead & parts.registry()["silent"].keys()
 
 
-def test_a_killed_replica_costs_no_request(parts):
-    """Last, since the workers do not come back."""
-    url = parts.urls["tiny"]
-    register(parts, url, "tiny", "pair", queued=-100)
-    parts.kill("tiny")
-    assert {text_of(chat(parts, "pair")) for _ in range(5)} == {text_of(chat(parts, "stock"))}
-    eventually(lambda: url not in parts.registry()["workers"], 30)
-    assert "tiny" not in post(f"{parts.urls['controller']}/list_models")["models"]
-    with pytest.raises(openai.InternalServerError, match="No worker of the model 'tiny' is available") as refused:
-        chat(parts)
-    assert refused.value.status_code == 503
-
-    stream = chat(parts, "smollm", STORY, max_tokens=8000, logit_bias={"2": -100}, stream=True)
-    parts.kill("smollm")
-    with pytest.raises(openai.APIError, match="connection to the model's worker broke"):
-        list(stream)
-    parts.kill("controller")
-    with pytest.raises(openai.InternalServerError, match=r"503.*cannot reach its controller"):
-        chat(parts, "stock")
-    assert "Traceback" not in parts.log("api") + parts.log("controller")
-
-
 def test_chatglm3_continues_a_text_too_and_ends_as_others_do(parts, monkeypatch):
     folder = parts.folder / "chatglm3-tiny"
     folder.mkdir()
@@ -419,3 +397,25 @@ def test_chatglm3_continues_a_text_too_and_ends_as_others_do(parts, monkeypatch)
     ]
     assert text_of(chat(parts, "glm", [said("user", "ABC")])) == "defg"
     parts.kill("glm")
+
+
+def test_a_killed_replica_costs_no_request(parts):
+    """Last, since the workers do not come back."""
+    url = parts.urls["tiny"]
+    register(parts, url, "tiny", "pair", queued=-100)
+    parts.kill("tiny")
+    assert {text_of(chat(parts, "pair")) for _ in range(5)} == {text_of(chat(parts, "stock"))}
+    eventually(lambda: url not in parts.registry()["workers"], 30)
+    assert "tiny" not in post(f"{parts.urls['controller']}/list_models")["models"]
+    with pytest.raises(openai.InternalServerError, match="No worker of the model 'tiny' is available") as refused:
+        chat(parts)
+    assert refused.value.status_code == 503
+
+    stream = chat(parts, "smollm", STORY, max_tokens=8000, logit_bias={"2": -100}, stream=True)
+    parts.kill("smollm")
+    with pytest.raises(openai.APIError, match="connection to the model's worker broke"):
+        list(stream)
+    parts.kill("controller")
+    with pytest.raises(openai.InternalServerError, match=r"503.*cannot reach its controller"):
+        chat(parts, "stock")
+    assert "Traceback" not in parts.log("api") + parts.log("controller")

@@ -103,6 +103,7 @@ class Generator:
         stop = params.get("stop") or []
         stops = [] if params.get("echo", True) else [stop] if isinstance(stop, str) else stop
         if self.loop is generate_stream_chatglm:
+            stop_ids.append(tokenizer.eos_token_id)  # it would show that one
             if "chatglm3" in str(type(model)).lower() and not recover_message_list(params["prompt"]):
                 mended.plain_prompt, params = params["prompt"], params | {"prompt": ONE_TURN}
             frames = self.loop(model, mended, params, device, context, every)
