@@ -85,7 +85,7 @@ def test_vicuna_and_its_controller_know_each_other(machine):
 
 @pytest.mark.stack
 def test_baichuan_fits_two_gpus_and_not_one(machine, tmp_path):
-    Workspace(tmp_path).run(*shlex.split(blocks(BAICHUAN, "sh")[0]), timeout=900)
+    assert "warning" not in Workspace(tmp_path).run(*shlex.split(blocks(BAICHUAN, "sh")[0]), timeout=900).text
     plan, stops = planned(BAICHUAN, machine(TWO_3090S), tmp_path)
     worker = plan.services[-1]
     assert (stops, [gpu.index for gpu in worker.gpus], worker.lock.version_of("transformers")) == ([], [0, 1], "4.33.3")

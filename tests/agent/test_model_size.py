@@ -142,6 +142,8 @@ def test_own_code_is_told_of_before_the_download_on_a_cpu_too(plan_with):
 def test_a_hub_that_does_not_tell_is_no_error(plan_with):
     with http_server(lambda request: (401, {})) as url:
         host = plan_with({}, download_env={"HF_ENDPOINT": url})
+        on_cpu = plan_with({}, device="cpu", download_env={"HF_ENDPOINT": url})
+    assert "w: its model is unknown: the hub did not tell" in on_cpu["notes"][0]["message"]
     assert "whether w fits is unknown: the hub did not tell" in host["notes"][0]["message"]
 
 

@@ -107,5 +107,6 @@ def test_the_lines_that_the_refusals_give_mend_it(tmp_path, store, monkeypatch):
             if revision:
                 line, stack = re.search(r'`invoke (lock .*?)`, and set "stack": "(.*?)"', said).groups()
                 site.invoke(*shlex.split(line))
+        assert "Do you accept?" not in host.sh("journalctl -u gpufleet-own"), "its alarm would end the worker"
         assert stack == "cu130-inflection-transformers-4.33"
         assert site.outcomes("--only", "fastchat.generate")["a", "fastchat.generate"].startswith("pass")

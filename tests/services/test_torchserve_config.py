@@ -99,3 +99,10 @@ def test_a_mistake_that_an_earlier_release_took_is_a_note(model, properties, wor
     plan = plan_of({"device": "cpu", "torchserve": [{"name": "ts", "models": models, "properties": properties}]})
     assert (bool(plan.release), words in plan.notes[0].message) == (True, True)
     assert "install_py_dep" not in plan.services[0].process.files["config.properties"]
+
+
+def test_an_archives_yaml_that_cannot_be_read_is_a_note(tmp_path):
+    write_echo_archive(tmp_path / "m.mar", yaml="batchSize: 2\nhandler:\n  threshold: 0.9\n   labels: x\n")
+    host = {"device": "cpu", "torchserve": [{"name": "ts", "models": {"m": {"archive": "m.mar", "sample": "x"}}}]}
+    (note,) = plan_of(host, tmp_path).notes
+    assert "own.yaml in m.mar is no YAML of settings (line 4), so none of it applies" in note.message

@@ -79,6 +79,12 @@ def repinned(stack, facts=(), **versions):
             repinned("cu128", nvidia_cuda_runtime_cu12="12.4.127"),
             "is built for CUDA 12.4, but the stack is for CUDA 12.8",
         ),
+        (
+            repinned(
+                "cu130", {"pypi": [*LOCKS["cu130"].pypi, *(one for one in LOCKS["cu117"].pypi if "-cu11" in one.name)]}
+            ),
+            "is built for CUDA 11.7, but the stack is for CUDA 13.0",
+        ),
         (repinned("cu128", cuda_nvcc_tools="12.6.85"), "but nvcc is 12.6"),
         (repinned("cu130", deepspeed="0.19.4"), "torch 2.14.1 needs C++20"),
         (repinned("cu130", {"least_driver": "550"}), "does not run on driver 550"),

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from gpufleet.agent.core.disk import digest_of, sha256_file
 from gpufleet.agent.protocol.stacks import ArchiveRecipe, ArchiveRequest, PlacedFile
 from gpufleet.services.requirements import read_requirements
+from gpufleet.settings import Invalid
 from gpufleet.yaml_limits import load_yaml
 
 
@@ -60,13 +61,21 @@ def version_in(archive: Path) -> str | None:
 
 
 def settings_in(archive: Path) -> dict[str, Any]:
-    """Empty where there is no YAML that can be read. TorchServe too goes on without it."""
+    """Empty where it has no YAML. Raises Invalid for one that cannot be read, which TorchServe would go on without."""
     try:
         with zipfile.ZipFile(archive) as content:
             name = json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["configFile"]
-            return dict(load_yaml(content.read(posixpath.normpath(name))))
-    except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+            text = content.read(posixpath.normpath(name))
+    except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError):
         return {}
+    try:
+        return dict(load_yaml(text) or {})
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        message = f"{name} in {archive.name} is no YAML of settings" + (f" (line {mark.line + 1})" if mark else "")
+        raise Invalid(
+            f"{message}, so none of it applies", "Build the archive again, or give them as `config`."
+        ) from None
 
 
 def requirements_in(archive: Path) -> list[Requirement]:

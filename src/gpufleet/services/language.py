@@ -27,7 +27,7 @@ from gpufleet.services.base import (
 )
 from gpufleet.settings import Invalid, ModelName, ModelRef, NamesModel, Seconds, Settings, Text, matching, whole_number
 from gpufleet.snapshot.hardware import Gpu
-from gpufleet.snapshot.models import ModelSize
+from gpufleet.snapshot.models import NOT_TOLD, ModelSize
 
 GENERATION = Label[Generation](GENERATE)
 EMBEDDING = Label[Embedding](EMBED)
@@ -118,6 +118,8 @@ class LanguageService(GpuService, AnswersPrompts, NamesModel):
         size = planned.sizes.get(self.model_refs()[0])
         if size and size.own_code and self.auto_class(planned, planned.gpus):
             yield own_code.note(self.name, self.model, size, planned.layout.user)
+        if size and (size.error or "").startswith(NOT_TOLD) and not planned.gpus:  # with GPUs, the fit's note has it
+            yield PlanProblem("model.files", f"{self.name}: its model is unknown: {size.error}", "")
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
         size, auto_class = self.size(planned), self.auto_class(planned, planned.gpus)

@@ -148,7 +148,10 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
         yield from of_requirements(needs, lock)
 
     def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
-        places = {f"models.{name}": model.mistakes() for name, model in self.models.items()}
+        places = {
+            f"models.{name}": [*model.mistakes(), *model.archive_mistakes(planned.workspace)]
+            for name, model in self.models.items()
+        }
         for place, mistakes in (places | {"properties": without_effect(self.properties)}).items():
             yield from (
                 PlanProblem("service.config", f"{self.name}: {place}.{one.key}: {one}", one.fix) for one in mistakes

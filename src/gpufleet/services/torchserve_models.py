@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -154,7 +155,16 @@ class Model(NamesModel):
         return self.workers or WorkerRange(least, most)
 
     def archived_settings(self, workspace: Path) -> dict[str, Any]:
-        return settings_in(in_workspace(workspace, self.archive)) if self.archive else {}
+        with suppress(Invalid):  # see archive_mistakes
+            return settings_in(in_workspace(workspace, self.archive)) if self.archive else {}
+        return {}
+
+    def archive_mistakes(self, workspace: Path) -> Iterator[Invalid]:
+        try:
+            if self.archive:
+                settings_in(in_workspace(workspace, self.archive))
+        except Invalid as error:
+            yield Invalid(str(error), error.fix, key="archive")
 
     def settings(self, workspace: Path) -> dict[str, Any]:
         """Its model-config.yaml: the inventory's keys over the archive's."""

@@ -2,6 +2,9 @@
 
 from gpufleet.snapshot.reading import Reading
 
+# How the error of a size begins, if its hub was asked.
+NOT_TOLD = "the hub did not tell"
+
 
 class ModelSize(Reading):
     """What its config and its weights' headers tell. 0 stands for what they do not."""

@@ -16,8 +16,9 @@ CPP20_TORCH, CPP20_DEEPSPEED = "2.14", "0.19.5"
 
 
 def _minor(lock: Lockfile, pattern: str) -> str | None:
+    """Of those packages. The toolkit may bring a runtime beside torch's, so one that is not the stack's comes first."""
     versions = [package.version for package in [*lock.pypi, *lock.conda] if re.fullmatch(pattern, package.name)]
-    return ".".join(versions[0].split(".")[:2]) if versions else None
+    return min((".".join(one.split(".")[:2]) for one in versions), key=lambda minor: minor == lock.cuda, default=None)
 
 
 def _torch_and_cuda(lock: Lockfile, torch: str) -> Iterator[HostError]:

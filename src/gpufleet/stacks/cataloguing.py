@@ -7,6 +7,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from packaging.version import Version
+
 from gpufleet.agent.actions import store
 from gpufleet.agent.actions.sources import Sources
 from gpufleet.agent.core.common import HostError
@@ -27,6 +29,7 @@ MODULES = (
     "models/auto/modeling_auto.py",
     "quantizers/auto.py",
 )
+QUANTIZERS_FROM = Version("4.38")
 LATENT_MODEL = "models/deepseek_v3/modeling_deepseek_v3.py"
 NO_CATALOGUE = "Pin a release of transformers that comes as a wheel, or upgrade gpufleet."
 
@@ -55,7 +58,7 @@ def catalogue_of(version: str, source: Callable[[str], str]) -> Catalogue:
     model_types = {auto_class: sorted(set(_keys(statements, table))) for auto_class, table in TABLES.items()}
     quantizations = sorted(set(_keys(statements, "AUTO_QUANTIZER_MAPPING")))
     # An empty list would refuse every model.
-    if not all([*model_types.values(), quantizations]):
+    if not all([*model_types.values(), quantizations or Version(version) < QUANTIZERS_FROM]):
         raise HostError(f"the tables of transformers {version} are not where other releases have them", NO_CATALOGUE)
     latents = ".update(kv_nope, k_rot" in source(LATENT_MODEL)
     return Catalogue(version=version, model_types=model_types, quantizations=quantizations, caches_latents=latents)

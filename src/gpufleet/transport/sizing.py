@@ -20,7 +20,7 @@ from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
 from gpufleet.settings import ModelRef, in_workspace
 from gpufleet.snapshot.host import Snapshot
-from gpufleet.snapshot.models import ModelSize
+from gpufleet.snapshot.models import NOT_TOLD, ModelSize
 from gpufleet.stacks.bundle import Bundle
 
 HUB_SECONDS = 20
@@ -88,10 +88,10 @@ def _on_hub(model: ModelRef, commit: str | None, endpoint: str | None, token: st
         with gevent.Timeout(HUB_SECONDS, TimeoutError(f"no answer within {HUB_SECONDS} s")):
             return ModelSize(**model_size.measure(*ask(model, commit, endpoint, token), _at_once))
     except HostError as failure:
-        return ModelSize(error=f"{failure.message}. {failure.fix}".rstrip("."))
+        return ModelSize(error=f"{NOT_TOLD}: {failure.message}. {failure.fix}".rstrip("."))
     except Exception as error:  # huggingface_hub's errors differ with its version and its HTTP library
         reason = mask_credentials(" ".join(str(error).split())[:200])
-        return ModelSize(error=f"the hub did not tell: {type(error).__name__}: {reason}")
+        return ModelSize(error=f"{NOT_TOLD}: {type(error).__name__}: {reason}")
 
 
 def _access(fleet: Fleet, host: FleetHost, model: ModelRef) -> tuple[str | None, str | None]:

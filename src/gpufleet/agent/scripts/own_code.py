@@ -90,13 +90,13 @@ def _rehearse(model_class: Any, config: Any) -> None:
 
 
 def _try(folder: Path, model_place: str | None, generates: bool, has_tokenizer: bool) -> None:
-    from transformers import AutoConfig
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers import AutoConfig, dynamic_module_utils
 
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0  # or an old release may ask at the terminal, and set an alarm
     config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
     if has_tokenizer:
         _tokenize(folder)
-    model_class = model_place and get_class_from_dynamic_module(model_place, str(folder))
+    model_class = model_place and dynamic_module_utils.get_class_from_dynamic_module(model_place, str(folder))
     try:
         if model_class and generates:
             _rehearse(model_class, config)

@@ -156,9 +156,12 @@ def worker() -> None:
     wait_for_controller(argument("--controller-address"))
     from fastchat.model import model_adapter
     from fastchat.serve import model_worker as module
+    from transformers import dynamic_module_utils
     from worker_slots import Slots  # type: ignore[import-not-found]
     from worker_weights import refuse_missing  # type: ignore[import-not-found]
 
+    # An old transformers may ask at the terminal whether to trust a config, and leave an alarm that ends the process.
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
     guess, path = model_adapter.get_model_adapter, argument("--model-path")
     embedder = embedder_for(path)
     refuse_missing(unused=("pooler",) if embedder else ())
