@@ -52,7 +52,7 @@ def prepare(folder: Path, minutes: float, given: str | None) -> None:
     if isinstance(set_aside, dict) and in_use in set_aside.get("for", []):
         own = _kept_or_new(set_aside, "inference", now)
     if given:  # both, since a kill may come between the two files
-        _write(aside, {"inference": keys["inference"] | {"key": own}, "for": [in_use, given]})
+        _write(aside, {"format": 1, "inference": keys["inference"] | {"key": own}, "for": [in_use, given]})
     keys["inference"]["key"] = given or own
     _write(live, keys)
     if not given:
