@@ -1,6 +1,7 @@
 """Changing, draining and onboarding real workers under a steady stream of requests."""
 
 import json
+import re
 import threading
 import time
 from contextlib import contextmanager
@@ -79,7 +80,7 @@ def test_two_workers_on_one_host_take_turns_and_maintenance_drains_the_other_hos
         inventory["two"]["maintenance"] = True
         fleet.workspace.write(inventory)
         output = fleet.pyinfra("serve", "-y").text
-        assert output.index("w3 answers") < output.index("draining w2")
+        assert output.index("w3 answers") < re.search("draining .*w2", output).start()
         assert fleet.two.sh("pgrep -u gpufleet", status=1) == ""
         assert not having("fail", fleet.validate("--only", "fastchat.registry"))
 
