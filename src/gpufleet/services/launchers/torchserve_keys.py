@@ -1,5 +1,6 @@
 """Writes TorchServe's key_file.json before each start, with the keys that it had."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -28,6 +29,10 @@ def _write(path: Path, value: Any) -> None:
     draft.replace(path)
 
 
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
 def _kept_or_new(keys: Any, kind: str, now: datetime) -> str:
     try:
         entry = keys[kind]
@@ -49,10 +54,13 @@ def prepare(folder: Path, minutes: float, given: str | None) -> None:
     set_aside = _read(aside)
     own = in_use = keys["inference"]["key"]
     # Otherwise a release that keeps no keys has run since, and its clients have the live one.
-    if isinstance(set_aside, dict) and in_use in set_aside.get("for", []):
+    if isinstance(set_aside, dict) and _digest(in_use) in set_aside.get("for", []):
         own = _kept_or_new(set_aside, "inference", now)
     if given:  # both, since a kill may come between the two files
-        _write(aside, {"format": 1, "inference": keys["inference"] | {"key": own}, "for": [in_use, given]})
+        _write(
+            aside,
+            {"format": 1, "inference": keys["inference"] | {"key": own}, "for": [_digest(in_use), _digest(given)]},
+        )
     keys["inference"]["key"] = given or own
     _write(live, keys)
     if not given:
