@@ -50,3 +50,11 @@ def test_a_key_that_was_set_aside_does_not_replace_one_that_clients_have_had_sin
     start(tmp_path, "given")
     (tmp_path / "key_file.json").write_text(json.dumps(STOCK))  # a rollback to a release that makes new keys
     assert start(tmp_path)["inference"] == "gNRuA7dS"
+
+
+def test_its_own_key_returns_also_if_the_given_one_was_renewed_by_hand(tmp_path):
+    own = start(tmp_path)["inference"]
+    start(tmp_path, "given")
+    live = tmp_path / "key_file.json"
+    live.write_text(live.read_text().replace("given", "renewed"))
+    assert start(tmp_path)["inference"] == own

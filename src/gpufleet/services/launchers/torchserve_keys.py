@@ -29,10 +29,6 @@ def _write(path: Path, value: Any) -> None:
     draft.replace(path)
 
 
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
-
-
 def _kept_or_new(keys: Any, kind: str, now: datetime) -> str:
     try:
         entry = keys[kind]
@@ -51,16 +47,13 @@ def prepare(folder: Path, minutes: float, given: str | None) -> None:
     keys = {kind: {"key": _kept_or_new(before, kind, now)} for kind in KINDS}
     for kind in ("management", "inference"):
         keys[kind][EXPIRY] = f"{now + timedelta(minutes=min(minutes, LONGEST_MINUTES)):%Y-%m-%dT%H:%M:%S.%f}Z"
-    set_aside = _read(aside)
-    own = in_use = keys["inference"]["key"]
-    # Otherwise a release that keeps no keys has run since, and its clients have the live one.
-    if isinstance(set_aside, dict) and _digest(in_use) in set_aside.get("for", []):
+    own, set_aside = keys["inference"]["key"], _read(aside)
+    # Only a release that keeps no keys replaces the API key. Its clients have had the live inference key since.
+    family = hashlib.sha256(keys["API"]["key"].encode()).hexdigest()
+    if isinstance(set_aside, dict) and set_aside.get("beside") == family:
         own = _kept_or_new(set_aside, "inference", now)
-    if given:  # both, since a kill may come between the two files
-        _write(
-            aside,
-            {"format": 1, "inference": keys["inference"] | {"key": own}, "for": [_digest(in_use), _digest(given)]},
-        )
+    if given:
+        _write(aside, {"format": 1, "inference": keys["inference"] | {"key": own}, "beside": family})
     keys["inference"]["key"] = given or own
     _write(live, keys)
     if not given:
