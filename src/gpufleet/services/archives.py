@@ -52,10 +52,15 @@ def local_files(source: Path) -> list[LocalFile]:
     return [local_file(file, str(file.relative_to(source))) for file in files]
 
 
+def _described(content: zipfile.ZipFile) -> Any:
+    """What its manifest says of the model."""
+    return json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]
+
+
 def version_in(archive: Path) -> str | None:
     try:
         with zipfile.ZipFile(archive) as content:
-            return str(json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["modelVersion"])
+            return str(_described(content)["modelVersion"])
     except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError):
         return None
 
@@ -64,7 +69,7 @@ def settings_in(archive: Path) -> dict[str, Any]:
     """Empty where it has no YAML. Raises Invalid for one that cannot be read, which TorchServe would go on without."""
     try:
         with zipfile.ZipFile(archive) as content:
-            name = json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["configFile"]
+            name = _described(content)["configFile"]
             text = content.read(posixpath.normpath(name))
     except (OSError, zipfile.BadZipFile, LookupError, ValueError, TypeError):
         return {}
@@ -82,7 +87,7 @@ def requirements_in(archive: Path) -> list[Requirement]:
     """Those of the file that its manifest names."""
     try:
         with zipfile.ZipFile(archive) as content:
-            name = json.loads(content.read("MAR-INF/MANIFEST.json"))["model"]["requirementsFile"]
+            name = _described(content)["requirementsFile"]
             return list(read_requirements(posixpath.normpath(name), content.read))
     except (OSError, zipfile.BadZipFile, LookupError, json.JSONDecodeError, UnicodeError, TypeError):
         return []

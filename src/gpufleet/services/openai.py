@@ -15,6 +15,7 @@ from gpufleet.services.base import (
     Listens,
     PlannedService,
     Results,
+    TakesKey,
     Trial,
     answers_trial,
     of_kind,
@@ -22,19 +23,17 @@ from gpufleet.services.base import (
     waiver,
 )
 from gpufleet.services.language import EMBEDDING, GENERATION, AnswersPrompts, Backend, by_served_name
-from gpufleet.settings import Invalid, Secret, is_loopback
+from gpufleet.settings import Invalid, is_loopback
 from gpufleet.snapshot.host import Listener
 
 Backends = list[PlannedService[Backend]]
 
 
-class OpenAIServer(Listens, AnswersPrompts):
+class OpenAIServer(Listens, TakesKey, AnswersPrompts):
     page: ClassVar[str] = "/v1/completions"
     """A route that needs the key, if there is one."""
     page_statuses: ClassVar[tuple[int, ...]] = (401, 405)
     """What a GET of it with no key gives: 401, or another where no key is needed."""
-
-    api_key: Secret | None = None
 
     @abstractmethod
     def served_models(self, planned: PlannedService) -> dict[str, bool]:
@@ -49,13 +48,6 @@ class OpenAIServer(Listens, AnswersPrompts):
         if is_loopback(listener.address) or status == 401:
             return None
         return f"{self.page} is open on {listener.address} with no key"
-
-    def secrets(self) -> dict[str, Secret]:
-        return {"api_key": self.api_key} if self.api_key else {}
-
-    def key_file(self, planned: PlannedService) -> str | None:
-        """Where its process finds the key."""
-        return str(planned.secret_file("api_key")) if self.api_key else None
 
     def trial_key(self, planned: PlannedService) -> ApiKey | None:
         """Only an unmanaged host is sent the key itself, and it stores no trial."""

@@ -26,6 +26,7 @@ from gpufleet.services.base import (
     PlannedService,
     Process,
     RetriesWorkers,
+    TakesKey,
     Trial,
     launcher,
     trial,
@@ -39,7 +40,7 @@ from gpufleet.services.torchserve_config import KEYS
 from gpufleet.services.torchserve_gpus import GpuAssignment
 from gpufleet.services.torchserve_models import BUILT_VERSION, REQUIREMENTS_FORMS, Model
 from gpufleet.services.torchserve_properties import INSTALLS, Properties, without_effect
-from gpufleet.settings import Invalid, ModelRef, Name, Port, Seconds, Secret, in_workspace
+from gpufleet.settings import Invalid, ModelRef, Name, Port, Seconds, in_workspace
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
@@ -58,7 +59,7 @@ def _seconds_for(samples: Requests) -> int:
     return 10 + sum(sample["timeout"] for sample in samples.values() if sample)
 
 
-class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
+class TorchServe(GpuService, Listens, HasArchives, TakesKey, MakesKeys, RetriesWorkers):
     kind = inventory_key = "torchserve"
     default_port = 8080
     retry_line = "Retry worker: "
@@ -76,7 +77,6 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
     grpc_port: Port | None = None
     grpc_management_port: Port | None = None
     properties: Properties = {}
-    api_key: Secret | None = None
     drain_timeout: Seconds = 120
 
     @model_validator(mode="after")
@@ -93,9 +93,6 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
         for name, model in self.models.items():
             if declared.managed and not (model.archive or model.handler):
                 raise Invalid("there is nothing to serve", "Give archive, or handler and its files.", f"models.{name}")
-
-    def secrets(self) -> dict[str, Secret]:
-        return {"api_key": self.api_key} if self.api_key else {}
 
     def read_inputs(self, planned: PlannedService) -> None:
         super().read_inputs(planned)
@@ -239,7 +236,7 @@ class TorchServe(GpuService, Listens, HasArchives, MakesKeys, RetriesWorkers):
         return Process(command, assignment.env | env, files, by_index=True)
 
     def _given_key_file(self, planned: PlannedService) -> str | None:
-        return str(planned.secret_file("api_key")) if self.api_key and planned.managed else None
+        return self.key_file(planned) if planned.managed else None
 
     @staticmethod
     def _folder(planned: PlannedService) -> str | None:

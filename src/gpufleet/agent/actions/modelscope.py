@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from base64 import b64encode
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
@@ -18,7 +17,7 @@ from urllib.request import Request, urlopen
 
 from ..core.common import HostError, Json, mask_credentials
 from ..core.model_manifest import is_commit, is_inside
-from .sources import STALL_SECONDS
+from .sources import STALL_SECONDS, add_login
 
 ENDPOINT, TOKEN = "MODELSCOPE_ENDPOINT", "MODELSCOPE_API_TOKEN"
 DEFAULT_ENDPOINT = "https://modelscope.cn"
@@ -77,9 +76,7 @@ class Repository:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
             request.add_unredirected_header("Cookie", f"m_session_id={self._token}")
         if self._login:  # a mirror's own
-            request.add_unredirected_header(
-                "Authorization", f"Basic {b64encode(unquote(self._login).encode()).decode()}"
-            )
+            add_login(request, unquote(self._login))
         try:
             return self._opener(request, timeout=STALL_SECONDS)
         except HTTPError as error:

@@ -24,6 +24,11 @@ def download_settings(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if _SETTING.fullmatch(name)}
 
 
+def add_login(request: urllib.request.Request, login: str) -> None:
+    """`login` is USER:PASSWORD. A redirect does not pass it on."""
+    request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+
+
 def _pip_options(env: Mapping[str, str]) -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf"]
@@ -80,7 +85,7 @@ class Sources:
         request.add_header("User-Agent", "gpufleet")
         login = self._login(url)
         if login:
-            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+            add_login(request, login)
         return self.opener.open(request, timeout=STALL_SECONDS)
 
     def _login(self, url: str) -> str | None:

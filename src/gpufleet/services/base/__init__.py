@@ -16,6 +16,7 @@ from gpufleet.services.base.mixins import (
     LoadsOps,
     MakesKeys,
     RetriesWorkers,
+    TakesKey,
     archives_of,
     retry_line_of,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "RetriesWorkers",
     "Service",
     "ServicesByKind",
+    "TakesKey",
     "Trial",
     "answers_trial",
     "archives_of",

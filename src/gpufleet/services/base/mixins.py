@@ -9,7 +9,7 @@ from gpufleet.services.archives import Archive
 from gpufleet.services.base.instances import PlannedService
 from gpufleet.services.base.service import LOOPBACK, Service
 from gpufleet.services.base.trials import Trial
-from gpufleet.settings import Address
+from gpufleet.settings import Address, Secret
 
 
 class Listens(Service):
@@ -19,6 +19,19 @@ class Listens(Service):
 
     def listen_address(self) -> str | None:
         return self.listen
+
+
+class TakesKey(Service):
+    """The inventory may give the key that its clients must send."""
+
+    api_key: Secret | None = None
+
+    def secrets(self) -> dict[str, Secret]:
+        return {"api_key": self.api_key} if self.api_key else {}
+
+    def key_file(self, planned: PlannedService) -> str | None:
+        """Where its process finds the key."""
+        return str(planned.secret_file("api_key")) if self.api_key else None
 
 
 class MakesKeys(Service):

@@ -76,11 +76,17 @@ class RequestTokenizer:
         return self.tokenizer.decode(tokens, **options)
 
 
+def _before_stop(text: str, stops: list[str]) -> str | None:
+    """The text up to the earliest of the stops, if it has one."""
+    found = [place for place in map(text.find, stops) if place >= 0]
+    return text[: min(found)] if found else None
+
+
 def _ended(frames: Iterator[Any], stops: list[str], limit: int | None) -> Iterator[Any]:
     """ChatGLM's loop reads no stops, and takes each end for the model's own."""
     for frame in frames:
-        if found := [place for place in map(frame["text"].find, stops) if place >= 0]:
-            yield frame | {"text": frame["text"][: min(found)], "finish_reason": "stop"}
+        if (text := _before_stop(frame["text"], stops)) is not None:
+            yield frame | {"text": text, "finish_reason": "stop"}
             return
         if frame["finish_reason"]:
             yield frame | {"finish_reason": "length" if frame["usage"]["completion_tokens"] == limit else "stop"}
@@ -118,8 +124,8 @@ class Generator:
         # It would drop the first token of a prompt whose answer may fill the context.
         for frame in self.loop(model, mended, params, device, context + 1, every):
             # It cuts at the last match of the first stop that it finds.
-            if found := [place for place in map(frame["text"].find, stops) if place >= 0]:
-                frame["text"] = frame["text"][: min(found)]
+            if (text := _before_stop(frame["text"], stops)) is not None:
+                frame["text"] = text
                 frame["finish_reason"] = frame["finish_reason"] and "stop"
             # It reports the index of the last token.
             frame["usage"]["completion_tokens"] += 1
