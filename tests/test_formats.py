@@ -184,6 +184,8 @@ def test_the_trials_that_releases_store_keep_their_arguments():
         "fastchat.joined": "url controller_url",
         "draining.worker": "url controller_url flag",
         "draining.torchserve": "management key_file",
+        "draining.engine": "url page statuses gauges key",
+        "openai.ready": "url page statuses model samples check key",
         "web.answers": "url statuses",
         "torchserve.ready": "url samples management key_file",
         "mii.generate": "url prompt",

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, ClassVar
 
+from gpufleet.agent.actions import drain_engine
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
 from gpufleet.agent.protocol.results import Answer, ApiKey, Embedding, Generation, HttpStatus
 from gpufleet.agent.trials import openai
@@ -23,7 +24,7 @@ from gpufleet.services.base import (
     waiver,
 )
 from gpufleet.services.language import EMBEDDING, GENERATION, AnswersPrompts, Backend, by_served_name
-from gpufleet.settings import Invalid, is_loopback
+from gpufleet.settings import Invalid, Seconds, is_loopback
 from gpufleet.snapshot.host import Listener
 
 Backends = list[PlannedService[Backend]]
@@ -88,6 +89,11 @@ class OpenAIServer(Listens, TakesKey, AnswersPrompts):
 class OpenAIEngine(OpenAIServer, Backend):
     """A program that serves one model itself. A kind adds its `process`, and its `memory_need` for a fit estimate."""
 
+    load_gauges: ClassVar[tuple[str, ...]] = ()
+    """The gauges of its /metrics that count running and waiting requests. Without them it is not drained."""
+
+    drain_timeout: Seconds = 120
+
     def _model(self, planned: PlannedService) -> str:
         return self.served_names(planned.managed)[-1]
 
@@ -103,6 +109,18 @@ class OpenAIEngine(OpenAIServer, Backend):
 
     def pools(self, planned: PlannedService) -> list[str]:
         return self.served_names(planned.managed)
+
+    def drain_action(self, planned: PlannedService) -> Trial | None:
+        if not self.load_gauges:
+            return None
+        return trial(drain_engine.drain, planned.host)(
+            url=planned.url,
+            page=self.page,
+            statuses=list(self.page_statuses),
+            gauges=list(self.load_gauges),
+            key=self.trial_key(planned),
+            timeout=self.drain_timeout,
+        )
 
     def readiness_probes(self, planned: PlannedService) -> list[Trial]:
         samples, tasks = self.gate_samples(planned.ignored), self.possible_tasks(planned)

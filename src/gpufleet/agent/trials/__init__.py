@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 # Beyond a trial's own timeout, so that it can give its own, better account of the wait.
 GRACE_SECONDS = 10
 # The names that releases store for functions that are not under trials/.
-ALIASES = {"draining.worker": "actions.drain.worker", "draining.torchserve": "actions.drain_torchserve.drain"}
+ALIASES = {
+    "draining.worker": "actions.drain.worker",
+    "draining.torchserve": "actions.drain_torchserve.drain",
+    "draining.engine": "actions.drain_engine.drain",
+}
 
 
 def path_of(action: str) -> str:

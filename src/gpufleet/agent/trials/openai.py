@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..protocol.results import ApiKey, Embedding, Generation, Result, Samples
 
 
-def _token(key: ApiKey | None) -> str | None:
+def token_of(key: ApiKey | None) -> str | None:
     return (key.get("value") or trust.read(key["file"], trust.TEXT_LIMIT).decode()) if key else None
 
 
@@ -47,7 +47,7 @@ def _choices(event: streams.Event) -> Iterator[tuple[str, str | None]]:
 def completion(url: str, model: str, prompt: str, key: ApiKey | None, timeout: float) -> Generation:
     """Stream a completion. The result has the text so far, also beside an error."""
     body = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": TOKENS, "stream": True}
-    token, deadline = _token(key), time.monotonic() + timeout
+    token, deadline = token_of(key), time.monotonic() + timeout
     text, finish = "", None
     try:
         with streamed(f"{url}/v1/completions", timeout, body, token) as response:
@@ -64,7 +64,7 @@ def completion(url: str, model: str, prompt: str, key: ApiKey | None, timeout: f
 def embeddings(url: str, model: str, texts: list[str], key: ApiKey | None, timeout: float) -> Embedding:
     def ask(seconds: float) -> Any:
         body = {"model": model, "input": texts}
-        reply = parse(url, *fetch(f"{url}/v1/embeddings", seconds, "POST", body, _token(key)))
+        reply = parse(url, *fetch(f"{url}/v1/embeddings", seconds, "POST", body, token_of(key)))
         try:
             return [entry["embedding"] for entry in sorted(reply["data"], key=lambda entry: entry.get("index", 0))]
         except (LookupError, TypeError, AttributeError):
