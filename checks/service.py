@@ -37,6 +37,12 @@ def _why_down(host: Host, service: PlannedService) -> Finding | None:
     return None
 
 
+def _fault_of_follower(host: Host, service: PlannedService) -> Finding | None:
+    """A head stops its engine while a follower is away."""
+    followers = service.members[1:] if service.members[:1] == [service] else []
+    return next(filter(None, (host.fault(one, "service.running") for one in followers)), None)
+
+
 @check(
     "service.running",
     reads_log=True,
@@ -54,6 +60,7 @@ def is_up(host: Host, service: PlannedService) -> Iterator[Finding]:
         yield fail(f"{service.name} is stopped", fix=host.restart(service))
     elif down := _why_down(host, service):
         cause = host.fault(service, "stack.packages", "model.files", "host.memory", *service.spec.start_needs)
+        cause = cause or _fault_of_follower(host, service)
         cause = (
             cause
             or host.gpu_fault(service)
@@ -113,4 +120,4 @@ def nothing_else_runs(host: Host) -> Iterator[Finding]:
     yield from (warn(problem.message, problem.fix) for problem, stops in mistaken if not stops)
     fix = next((f"{problem.message}. {problem.fix}" for problem, stops in mistaken if stops), host.deploy_again())
     for name in extra:
-        yield fail(f"{name} is installed, but is not in the inventory", fix=fix)
+        yield fail(f"{name} is installed, but {host.plan.why_not_planned(name)}", fix=fix)

@@ -15,7 +15,7 @@ from gpufleet.text import printable
 from gpufleet.transport import compat
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.replicas import collect_replicas
-from gpufleet.transport.sizing import learn_sizes
+from gpufleet.transport.sizing import learn_sizes, to_size
 from gpufleet.transport.snapshots import PROBE_SECONDS, collect_snapshots
 from gpufleet.validation.registry import load_checks
 
@@ -51,11 +51,11 @@ class Context:
         self, timeout: float = PROBE_SECONDS, with_peers: bool = True, with_sizes: bool = False
     ) -> tuple[Plan, dict[str, HostError]]:
         """The plan, and why each of the chosen hosts that has no snapshot has none."""
-        names = self.fleet.with_addressed(self.hosts) if with_peers else self.hosts
+        names = self.fleet.with_addressed(self.hosts) if with_peers else self.fleet.with_candidates(self.hosts)
         snapshots, failures = collect_snapshots(self.fleet, self.remotes, names, timeout)
         replicas = {}
         if with_sizes:  # of the models that hosts are yet to get, and so of their commits too
-            chosen = {name: snapshots[name] for name in self.hosts if name in snapshots}
+            chosen = to_size(self.fleet, snapshots, self.hosts)
             replicas = collect_replicas(self.fleet, self.remotes, chosen, names, timeout)
             learn_sizes(self.fleet, chosen, replicas | snapshots, for_cpus=True)
         plan = make_plan(self.fleet, snapshots, replicas)

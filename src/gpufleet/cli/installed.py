@@ -11,7 +11,7 @@ def narrow(context: Context, service: str | None) -> None:
     """Keep only the hosts that have that service."""
     if service is not None:
         names = {host: [found.name for found in context.fleet.services[host]] for host in context.hosts}
-        context.hosts = [host for host in context.hosts if service in names[host]]
+        context.hosts = [host for host in context.hosts if context.fleet.hosts[host].declares(service)]
         if not context.hosts:
             fix = suggest(service, {name for found in names.values() for name in found})
             raise UsageError(f"none of these hosts has a service {service!r}\n  fix: {fix}")
@@ -29,7 +29,7 @@ def installed(
     found = {}
     for name in context.hosts:
         if snapshot := plan[name].snapshot:
-            chosen = [one for one in plan[name].services if service in (None, one.name)]
+            chosen = [one for one in plan[name].services if service in (None, one.name, plan[name].entry_of(one.name))]
             if error := snapshot.errors.get("services"):
                 failures[name] = HostError(
                     f"its services could not be read: {error}", f"invoke validate --limit {name}"

@@ -10,11 +10,11 @@ from gpufleet.agent.actions import build_locks, stack
 from gpufleet.agent.actions.repair import fix_records
 from gpufleet.cli.context import Context, report
 from gpufleet.cli.deploy import run_deploy
-from gpufleet.cli.rolling import roll
+from gpufleet.cli.rolling import restarts, roll
 from gpufleet.cli.validate import examine, show_validation
+from gpufleet.plan.spans import with_partners
 from gpufleet.report.terminal import hanging, show
 from gpufleet.resources import BUNDLED
-from gpufleet.rollout.moves import Restart
 from gpufleet.stacks.wheels import KeptWheels
 from gpufleet.text import printable
 from gpufleet.transport import leases
@@ -78,15 +78,11 @@ def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: in
         return int(any(host.steps or host.left for host in repairs.values()))
 
     prepared, failures = on_each(due, lambda name: _prepare(context, repairs[name]))
-    deploying = [name for name in prepared if repairs[name].deploying]
+    deploying = with_partners(validation.plan, [name for name in prepared if repairs[name].deploying])
     # The built-in deploy, since a workspace's own may do more than repair.
     status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
-    restarts = {
-        name: Restart(context.remotes[name], repairs[name].plan, repairs[name].restarts)
-        for name in prepared
-        if repairs[name].restarts
-    }
-    failures |= roll(context, validation.plan, restarts, one_change=False)
+    wedged = {name: repairs[name].restarts for name in prepared if repairs[name].restarts}
+    failures |= roll(context, validation.plan, restarts(context, validation.plan, wedged), one_change=False)
     status = report(failures) or status
     print(flush=True)
     return show_validation(context, deep=deep, timeout=timeout) or status

@@ -8,6 +8,7 @@ from gpufleet.cli.rolling import roll
 from gpufleet.errors import UsageError
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.build import make_plan
+from gpufleet.plan.spans import with_partners
 from gpufleet.rollout.moves import Rollback
 from gpufleet.rollout.snapshots import collect_settled
 from gpufleet.snapshot.host import Snapshot
@@ -55,6 +56,8 @@ def rollback(inventory: str, limit: str | None) -> int:
     if not chosen:
         raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
     snapshots, failures = collect_settled(fleet, context.remotes, fleet.with_addressed(chosen), chosen)
+    plan = make_plan(fleet, snapshots)
+    chosen = with_partners(plan, chosen)
     if others := [name for name in context.hosts if name not in chosen]:
         print(f"{host_ranges(others)}: left alone, as unmanaged or in maintenance.")
     failures |= {name: failure for name, one in snapshots.items() if (failure := _unreadable(name, one))}
@@ -67,7 +70,6 @@ def rollback(inventory: str, limit: str | None) -> int:
             "no host that the last deploy changed has a previous release", "Change the inventory, and deploy."
         )
 
-    plan = make_plan(fleet, snapshots)
     failures = roll(context, plan, {name: Rollback(context.remotes[name], plan[name]) for name in due})
     if back := [name for name in due if name not in failures]:
         print(f"Rolled back: {host_ranges(back)}. Change the inventory back too, or the next deploy undoes this.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from gpufleet.agent.actions import modelscope
 from gpufleet.agent.core.layout import MODELSCOPE
 from gpufleet.errors import UsageError, suggest
 from gpufleet.fleet.host import SET_ADDRESS, FleetHost, InventoryIssue, parse_host
+from gpufleet.fleet.replica_sets import ReplicaSet, replica_issues, replica_sets, with_replicas
 from gpufleet.fleet.stacks import stack_issues
-from gpufleet.services.base import DeclaredService, ServicesByKind
+from gpufleet.graphs import reached
+from gpufleet.services.base import DeclaredService, Service, ServicesByKind
 from gpufleet.settings import Invalid, ModelRef, Secret, is_loopback, is_wildcard
+from gpufleet.snapshot.records import Replica
 from gpufleet.stacks.lock import Lockfile, load_locks
 
 
@@ -52,6 +55,41 @@ class Fleet:
                     found[ref].append(name)
         return dict(found)
 
+    @cached_property
+    def replica_sets(self) -> dict[str, ReplicaSet]:
+        return replica_sets(self.hosts.values())
+
+    def with_candidates(self, names: Collection[str]) -> list[str]:
+        """Those hosts, and all that decide which replicas they get: those with an entry in common, and so on."""
+
+        def rivals(entry: str) -> set[str]:
+            return {spec.name for name in self.replica_sets[entry].entries for spec in offered[name]}
+
+        offered = {name: host.placed_entries.values() for name, host in self.hosts.items()}
+        entries = reached((spec.name for name in names for spec in offered[name]), rivals)
+        found = {*names, *(name for entry in entries for name in self.replica_sets[entry].entries)}
+        return [name for name in self.hosts if name in found]
+
+    def with_placed(self, placed: Mapping[str, list[Replica]]) -> "Fleet":
+        """The fleet with those replicas in the place of their entries. A host in maintenance keeps its entries."""
+        if not placed:
+            return self
+        specs: dict[str, dict[str, list[Service]]] = defaultdict(lambda: defaultdict(list))
+        for entry, replicas in placed.items():
+            for replica in sorted(replicas, key=lambda one: (len(one.name), one.name)):
+                for rank, name in enumerate(replica.hosts):
+                    spec = self.replica_sets[entry].entries[name]
+                    specs[name][entry].append(spec.as_follower() if rank else spec.as_replica(replica.name))
+        hosts = {name: with_replicas(one, specs[name]) if one.deployed else one for name, one in self.hosts.items()}
+        fleet = replace(self, hosts=hosts, services=_declared(hosts))
+        for replica in (one for replicas in placed.values() for one in replicas if one.hosts[1:]):
+            members = [one for name in replica.hosts for one in fleet.services[name] if one.name == replica.name]
+            for member in members:
+                member.members = members
+        if mistakes := list(_link(fleet)):
+            raise InventoryError(mistakes)
+        return fleet
+
     def with_peers(self, names: Collection[str]) -> list[str]:
         """Those hosts, and the ones whose services call theirs or are called by them."""
         found = {
@@ -60,16 +98,23 @@ class Fleet:
             for service in self.services[name]
             for peer in service.clients + service.upstreams
         }
-        return [name for name in self.hosts if name in names or name in found]
+        return self.with_candidates({*names, *found})
 
     def with_addressed(self, names: Collection[str]) -> list[str]:
-        """Those hosts, and the ones whose addresses are in their services' settings or their firewalls."""
+        """Those hosts, and the ones whose addresses are in their services' settings or their firewalls.
+
+        A replica may move, so its routers are among them too.
+        """
+        entries = (one for name in names for one in self.services[name] if one.name in self.replica_sets)
+        names = {*names, *(client.host for entry in entries for client in entry.clients)}
         found = {
             peer.host for name in names for one in self.services[name] for peer in one.spec.addressed(one.upstreams)
         }
+        upstreams = (peer for name in names for one in self.services[name] for peer in one.upstreams)
+        found |= {peer.host for peer in upstreams if peer.name in self.replica_sets}
         walled = [name for name in names if self.hosts[name].settings.peer_firewall is not None]
         found |= {peer.host for name in walled for one in self.services[name] for peer in one.clients}
-        return [name for name in self.hosts if name in names or name in found]
+        return self.with_candidates({*names, *found})
 
     def read_secret(self, host: str, key: str, secret: Secret) -> str:
         try:
@@ -122,14 +167,10 @@ def build_fleet(
     """Validate each host's data, and report every mistake at once."""
     mistakes: list[InventoryIssue] = []
     hosts = {name: parse_host(name, values, mistakes) for name, values in data.items()}
-    services = {
-        name: [DeclaredService(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
-        for name, host in hosts.items()
-    }
-    fleet = Fleet(workspace, hosts, services, load_locks(workspace), groups or {}, sources)
+    fleet = Fleet(workspace, hosts, _declared(hosts), load_locks(workspace), groups or {}, sources)
     # A service that did not parse is absent, and its peers would be blamed for that.
     if not mistakes:
-        mistakes += _link(fleet)
+        mistakes += [*_link(fleet), *replica_issues(fleet.replica_sets, hosts)]
     for host in hosts.values():
         mistakes += _unknown_checks(host, check_ids)
         mistakes += stack_issues(fleet.locks, host)
@@ -138,6 +179,13 @@ def build_fleet(
     if mistakes:
         raise InventoryError(mistakes)
     return fleet
+
+
+def _declared(hosts: Mapping[str, FleetHost]) -> dict[str, list[DeclaredService]]:
+    return {
+        name: [DeclaredService(name, place, spec, host.settings.managed) for place, spec in host.services.items()]
+        for name, host in hosts.items()
+    }
 
 
 def _link(fleet: Fleet) -> Iterator[InventoryIssue]:

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
+from gpufleet.agent.core.layout import entry_of
 from gpufleet.fleet.service_keys import BY_KEY, SERVE, own_keys_fix, service_entries
 from gpufleet.fleet.thresholds import Thresholds
 from gpufleet.services.base import Service
+from gpufleet.services.replicas import Replicated
 from gpufleet.settings import Address, Invalid, LocalPath, Secret, Settings, Text, Variable, matching, whole_number
 
 LOCAL = "@local"
@@ -117,6 +119,19 @@ class FleetHost:
     services: dict[str, Service]
     """By their place in the inventory, such as "serve[0]" or "fastchat_api", in the order in which they start."""
     data: Mapping[str, Any] = field(repr=False)
+    offered: Mapping[str, Service] = field(default_factory=dict)
+    """In a plan: its entries with `fleet_replicas` or `span_hosts`, for which `services` has what it got."""
+
+    @property
+    def placed_entries(self) -> dict[str, Replicated]:
+        """Before a plan: those entries, by their place."""
+        entries = self.services.items() if self.settings.managed else ()
+        return {place: spec for place, spec in entries if isinstance(spec, Replicated) and spec.is_placed}
+
+    def declares(self, service: str) -> bool:
+        """Whether it has an entry of that name, or one that the service would be a replica of."""
+        placed = (spec.name for spec in self.placed_entries.values())
+        return any(spec.name == service for spec in self.services.values()) or entry_of(service) in placed
 
     @property
     def local(self) -> bool:
@@ -134,7 +149,8 @@ class FleetHost:
     @property
     def has_host_stack(self) -> bool:
         """It gets a torch stack at PREFIX/current, whatever its services need."""
-        all_under_serve = self.services and all(place.startswith(f"{SERVE}[") for place in self.services)
+        places = [*self.services, *self.offered]
+        all_under_serve = places and all(place.startswith(f"{SERVE}[") for place in places)
         return not all_under_serve or "stack" in self.settings.model_fields_set
 
     @property

@@ -36,8 +36,7 @@ class DeployContext:
     def __init__(self, state: State, overrides: Mapping[str, Any], began: str) -> None:
         self.state, fleet = state, fleet_of(state)
         self.remotes = {host.name: Remote(host, **overrides) for host in state.inventory}
-        targets = {name for name in compat.active_hosts(state) if fleet.hosts[name].deployed}
-        self.deploy = Deploy(fleet, self.remotes, targets, compat.failed_hosts(state), began)
+        self.deploy = Deploy(fleet, self.remotes, set(compat.active_hosts(state)), compat.failed_hosts(state), began)
         self.planned: set[compat.Outcome] = set()
         """The operations whose effect the plan foresees."""
         self.settled: set[str] = set()

@@ -3,22 +3,42 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from gevent.lock import Semaphore
 from pyinfra.api import BaseStateCallback, Host, State
 
+from gpufleet.agent.actions.claim import record_placements
 from gpufleet.agent.core.common import HostError
 from gpufleet.operations.operation import Step
-from gpufleet.plan.batches import Schedule, waited_for
+from gpufleet.plan.batches import Schedule, comes_after, waited_for
 from gpufleet.plan.model import Plan
+from gpufleet.plan.spans import with_partners
 from gpufleet.rollout import firewall
 from gpufleet.rollout.loop import Rollout
 from gpufleet.rollout.moves import Switch
+from gpufleet.rollout.snapshots import PATIENT_SECONDS
 from gpufleet.transport import compat
 from gpufleet.transport.remote import on_each
 
 logger = logging.getLogger("pyinfra")
+
+
+def _goes_with(plan: Plan, name: str) -> set[str]:
+    """The hosts that are switched before it, or along with it."""
+    together = with_partners(plan, [name])
+    return {*together, *comes_after(plan, name), *(other for one in together for other in waited_for(plan, one))} - {
+        name
+    }
+
+
+def _prepare(step: Step) -> None:
+    """Where the replicas go is recorded first, so that a deploy that is cut short is finished as it began."""
+    changes = step.changes
+    if changes.placements_are_due:
+        entries = {name: one.to_json() for name, one in changes.plan.placements.items()}
+        step.leased(partial(step.remote.run(record_placements, PATIENT_SECONDS), changes.snapshot.layout, entries))()
+    firewall.widen(step.remote, changes)
 
 
 class SwitchQueue:
@@ -57,7 +77,7 @@ class SwitchQueue:
         self.advance()
         if step.name not in self.outcomes:
             self._put_off[step.name] = step
-            step.remote.log("the switch is put off until that of its controller")
+            step.remote.log("the switch is put off until those of the hosts that it needs")
         elif failure := self.outcomes[step.name]:
             raise failure
 
@@ -77,7 +97,7 @@ class SwitchQueue:
         names = [
             name
             for name, one in self._steps.items()
-            if name not in out and not waited_for(one.deploy.plan, name) & coming
+            if name not in out and not _goes_with(one.deploy.plan, name) & coming
         ]
         steps = [self._steps.pop(name) for name in names]
         # One that has passed with nothing to do stays so, whatever its later operations change.
@@ -100,7 +120,7 @@ class SwitchQueue:
             ready = self._take_ready()
             self.outcomes |= dict.fromkeys(ready, HostError("the rollout was cut short", "Run the deploy again."))
             outcomes: dict[str, HostError | None] = dict.fromkeys(ready)
-            outcomes |= on_each(ready, lambda name: firewall.widen(ready[name].remote, ready[name].changes))[1]
+            outcomes |= on_each(ready, lambda name: _prepare(ready[name]))[1]
             if due := {name: one for name, one in ready.items() if not outcomes[name] and one.changes.release_is_due}:
                 outcomes |= self._roll(due)
             failed = any((self.outcomes | outcomes).values())
@@ -155,7 +175,7 @@ class Switches:
         self._unawaited.append(name)
         passed = [queue for outcome, queue in self._of_host[name].items() if outcome.is_complete()]
         coming = {host for queue in passed for host in queue.coming()}
-        ready = [host for host in self._unawaited if not waited_for(plan, host) & coming]
+        ready = [host for host in self._unawaited if not _goes_with(plan, host) & coming]
         self._unawaited = [host for host in self._unawaited if host not in ready]
         return [host for host in ready if not any(host in one.switched or one.outcomes.get(host) for one in passed)]
 

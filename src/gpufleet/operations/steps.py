@@ -7,6 +7,7 @@ from gpufleet.agent.actions import release, repair
 from gpufleet.agent.core.common import HostError
 from gpufleet.operations.operation import Step, Work, warn
 from gpufleet.operations.pyinfra_adapter import switches_of
+from gpufleet.plan.changes import left_out
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STOP_SECONDS
 from gpufleet.rollout.deploy import Unfit
@@ -75,19 +76,26 @@ def _switch(step: Step) -> Work | None:
     step.deploy.fleet.service_secrets(step.name)  # a missing one stops the deploy before it begins
     if problems := step.changes.switch_refusals():  # also in a file without refuse_unfit_host
         raise Unfit(problems)
-    due = step.changes.release_is_due or step.changes.firewall_is_due
+    due = step.changes.release_is_due or step.changes.firewall_is_due or step.changes.placements_are_due
     return (lambda: switches_of(step.host.state).queue_of(step).switch(step)) if due else None
 
 
 def _take_out(step: Step) -> Work | None:
     deploy = step.deploy
     snapshot = snapshot_of_leaving(deploy.fleet, deploy.remotes, step.name)
+    plan = deploy.plan[step.name]
+    runs_replica = is_in_service(snapshot) and any(map(plan.entry_of, snapshot.services))
+    problems = [*plan.shortages, *left_out(plan, deploy.plan, deploy.chosen, deploy.fleet.workspace)]
+    if runs_replica and problems:
+        raise Unfit(problems)
 
     def take_out() -> None:
         queue = switches_of(step.host.state).queue_of(step)
         queue.advance()  # what replaces it comes up first
         if queue.has_failed:
             raise HostError("the host still serves, since a switch failed", f"To stop it anyway: --limit {step.name}")
+        if missing := sorted(plan.successors - queue.switched) if runs_replica else []:
+            raise HostError(f"the host still serves, since its successor is not up on {missing[0]}", "Deploy again.")
         withdraw(deploy.remotes, step.name, snapshot, deploy.plan[step.name].services)
 
     return take_out if is_in_service(snapshot) else None

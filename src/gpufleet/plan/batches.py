@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from gpufleet.plan.model import Plan
+from gpufleet.plan.spans import with_partners
 
 
 def waited_for(plan: Plan, name: str) -> set[str]:
     """The other hosts without which its services do not come up."""
     return {peer.host for one in plan[name].services for peer in one.spec.depends_on(one.upstreams)} - {name}
+
+
+def comes_after(plan: Plan, name: str) -> set[str]:
+    """The hosts that take over from it, or from a host that moves with it."""
+    together = with_partners(plan, [name])
+    return {other for one in together for other in plan[one].successors | plan[one].routers}.difference(together)
 
 
 def _strictest(shares: Iterable[str], total: int) -> int:
@@ -38,15 +45,17 @@ def _leading(plan: Plan, names: list[str]) -> list[list[str]]:
     return batches
 
 
-def _next_batch(names: list[str], size: int, pools: dict[str, set[str]]) -> list[str]:
+def _next_batch(plan: Plan, names: list[str], size: int, pools: dict[str, set[str]]) -> list[str]:
     """Up to `size` of them, but never all the hosts that share the requests of one model."""
     shared = [hosts for hosts in pools.values() if len(hosts) > 1]
     batch: list[str] = []
     for name in names:
-        taken = {*batch, name}
-        if len(batch) < max(1, size) and not any(hosts <= taken for hosts in shared):
-            batch.append(name)
-    return batch
+        if len(batch) >= max(1, size):
+            break
+        taken = dict.fromkeys([*batch, *with_partners(plan, [name])])
+        if not any(hosts <= taken.keys() for hosts in shared):
+            batch = list(taken)
+    return batch or names[:1]
 
 
 class Schedule:
@@ -68,15 +77,19 @@ class Schedule:
 
     def batches(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
         """Each with its role. Record one before taking the next."""
-        first = _leading(self.plan, names)
+        first, after = _leading(self.plan, names), {name: comes_after(self.plan, name) for name in names}
         while names and not self.halted:
+            left = set(names)
+            ready = [name for name in names if not after[name] & left] or names
             if first:
                 role, batch = "first, since others need it", first.pop(0)
             elif self._lacks_canary:
-                role, batch = "as the canary", names[:1]
+                role, batch = "as the canary", ready[:1]
             else:
-                role, batch = f"{len(names)} to go", _next_batch(names, self.size, _serving_hosts(self.plan, self.done))
-            yield role, batch
+                pools = _serving_hosts(self.plan, self.done)
+                role, batch = f"{len(names)} to go", _next_batch(self.plan, ready, self.size, pools)
+            if batch := [name for name in with_partners(self.plan, batch) if name in left]:
+                yield role, batch
             names = [name for name in names if name not in batch]
 
     def covered(self, batch: list[str]) -> list[str]:
@@ -89,7 +102,7 @@ class Schedule:
         if self.needed.intersection(failed):
             self.halted = f"{', '.join(failed)} failed, which others need"
         elif failed and self._lacks_canary:
-            self.halted = f"the canary, {batch[0]}, failed"
+            self.halted = f"the canary, {' and '.join(batch)}, failed"
         elif self.one_change and len(self.failed) > self.budget:
             self.halted = f"{len(self.failed)} failed, and rollout_failures allows {self.budget}"
         self.done += [name for name in batch if name not in failed]

@@ -1,6 +1,6 @@
 """What a deploy would do to a host, and what would stop it. `plan` prints this, and the deploy does it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,8 @@ from gpufleet.plan.batches import waited_for
 from gpufleet.plan.firewall import firewall_problems, shuts_out
 from gpufleet.plan.installed import current_stacks
 from gpufleet.plan.mistaken_keys import mistaken_keys
-from gpufleet.plan.model import HostPlan, Plan, StackPlan
+from gpufleet.plan.model import REPLICAS, HostPlan, Plan, StackPlan
+from gpufleet.plan.spans import with_partners
 from gpufleet.services.archives import Archive
 from gpufleet.services.base import PlannedService, Service, archives_of
 from gpufleet.settings import HUGGINGFACE, Invalid, ModelRef, in_workspace
@@ -80,7 +81,7 @@ class Changes:
     @classmethod
     def of(cls, plan: HostPlan, workspace: Path) -> "Changes | None":
         """None for a host that deploys leave alone, or that did not answer."""
-        return cls(plan, plan.snapshot, workspace) if plan.snapshot and plan.stacks else None
+        return cls(plan, plan.snapshot, workspace) if plan.snapshot and plan.host.deployed else None
 
     @cached_property
     def bundle(self) -> Bundle | None:
@@ -145,6 +146,19 @@ class Changes:
     @cached_property
     def starts(self) -> dict[str, list[str]]:
         """The services to start or restart, each with its reasons."""
+        starts = dict(self._own_starts)
+        for service in (one for one in self.plan.services if self.plan.release and one.name not in starts):
+            theirs = (
+                Changes.of(self.plan.partners[one.host], self.workspace)
+                for one in service.members
+                if one is not service
+            )
+            if due := [one.plan.host.name for one in theirs if one and service.name in one._own_starts]:
+                starts[service.name] = [f"it spans {due[0]}, where it starts anew"]
+        return starts
+
+    @cached_property
+    def _own_starts(self) -> dict[str, list[str]]:
         items: list[ModelRef | Archive] = [*self.models, *self.archives]
         reloading = {name for item in items for name in self.users_of(item)}
         # A stack that the probe did not examine, as when the release is damaged, is most likely whole.
@@ -192,6 +206,10 @@ class Changes:
     def records_are_due(self) -> bool:
         """Some are damaged, or they do not yet say that the prefix is this inventory's."""
         return bool(self.snapshot.state.faults or (self.snapshot.installed and self.snapshot.state.is_unclaimed))
+
+    @property
+    def placements_are_due(self) -> bool:
+        return self.plan.placements != self.snapshot.placements
 
     @property
     def notes(self) -> list[PlanProblem]:
@@ -242,6 +260,11 @@ class Changes:
             sum(file["size"] for file in manifest["files"].values()) if manifest else self.snapshot.size_of(ref).stored
         )
 
+    def disk_refusals(self) -> Iterator[PlanProblem]:
+        archives = sum(part.size for archive in self.archives for part in archive.parts)
+        sizes = [self.disk_needed + archives, sum(map(self._model_bytes, self.models))]
+        return self._short_of_disk("the stack and the models need", sizes)
+
     def refusals(self) -> list[PlanProblem]:
         """Why the host cannot take its plan."""
         if self.snapshot.state.refusal:  # all else would be judged by what is not ours
@@ -249,9 +272,7 @@ class Changes:
         found = [*quarantined(self.plan.host.name, self.snapshot), *self.stack_refusals(), *self.plan.problems]
         found += firewall_problems(self.plan, self.snapshot)
         if not any(problem.check == "host.disk" for problem in found):
-            archives = sum(part.size for archive in self.archives for part in archive.parts)
-            sizes = [self.disk_needed + archives, sum(map(self._model_bytes, self.models))]
-            found += self._short_of_disk("the stack and the models need", sizes)
+            found += self.disk_refusals()
         if self.release_is_due and not any(problem.check == "host.disk" for problem in found):
             found += self._short_of_disk("the new release and the way back need", [SWITCH_BYTES, 0])
         return list(dict.fromkeys([*found, *self.switch_refusals()]))
@@ -260,7 +281,7 @@ class Changes:
         """Those of the refusals that keep services from being touched, whatever is installed by then."""
         if self.snapshot.state.refusal:
             return list(self.stack_refusals())
-        found = [*quarantined(self.plan.host.name, self.snapshot), *self.plan.problems]
+        found = [*quarantined(self.plan.host.name, self.snapshot), *self.plan.problems, *self.plan.shortages]
         found += firewall_problems(self.plan, self.snapshot)
         found += [problem for problem, stops in mistaken_keys(self.plan.host, self.removals) if stops]
         for service in self.plan.services:
@@ -273,6 +294,7 @@ class Changes:
 
     def missing_dependencies(self, plan: Plan, chosen: Collection[str]) -> Iterator[PlanProblem]:
         """A running service is not pointed at a peer that is not there, and that this deploy will not put there."""
+        yield from left_out(self.plan, plan, chosen, self.workspace) if self.release_is_due else ()
         for name in sorted(waited_for(plan, self.plan.host.name).difference(chosen)):
             if shuts_out(plan[name], self.plan):
                 fix = f"Deploy {name} along with this host, or use `invoke onboard`."
@@ -338,7 +360,9 @@ class Changes:
             yield (
                 f"close port {', '.join(map(str, wall.ports))} to all but its peers" if wall else "remove the firewall"
             )
-        yield from (f"remove {name}: it is not in the inventory" for name in self.removals)
+        if self.placements_are_due:
+            yield f"record where the replicas of {', '.join(self.plan.placements or self.snapshot.placements)} are"
+        yield from (f"remove {name}: it {self.plan.why_not_planned(name)}" for name in self.removals)
         for name, reasons in self.starts.items():
             running = name in self.snapshot.services and self.snapshot.services[name].pid
             yield f"{'restart' if running else 'start'} {name}: {'; '.join(reasons)}"
@@ -348,3 +372,24 @@ class Changes:
             self.starts or self.reloads or self.removals or self.plan.stack in self.stacks_due
         ):
             yield "write a new release, and restart nothing"
+
+
+def left_out(host: HostPlan, plan: Plan, chosen: Collection[str], workspace: Path) -> Iterator[PlanProblem]:
+    """A deploy of too few hosts would stop a replica before its successor serves, or tear one that spans hosts."""
+
+    def due(names: Iterable[str]) -> list[Changes]:
+        found = (Changes.of(plan[name], workspace) for name in names if name not in chosen)
+        return [one for one in found if one and one.release_is_due]
+
+    first = {*host.successors.difference(chosen), *(one.plan.host.name for one in due(host.routers))}
+    spanning = {service.name for service in host.services if service.members}
+    along = [one.plan.host.name for one in due(host.partners) if spanning & one.starts.keys()]
+    limit = ",".join(with_partners(plan, [name for name in plan if name in {*chosen, *first, *along}]))
+    fix = f"Deploy without --limit, or with --limit {limit}."
+    if first and REPLICAS not in host.host.settings.ignore_checks:
+        message = f"a replica would go out of service before this deploy's part is done on {', '.join(sorted(first))}"
+        yield PlanProblem(REPLICAS, message, f'{fix} To go ahead anyway, add "{REPLICAS}" to ignore_checks.')
+    elif along:
+        yield PlanProblem(
+            "service.config", f"{min(spanning)} also spans {', '.join(along)}, and changes there too", fix
+        )

@@ -56,8 +56,14 @@ def _refusals(plan: HostPlan, ref: ModelRef, commit: str | None, bundled: str | 
 
 def pin_commits(fleet: Fleet, plan: Plan, snapshots: Mapping[str, Snapshot]) -> None:
     """`snapshots` may have replicas that the plan did not examine."""
-    for ref, hosts in fleet.replicas.items():
-        replicas = _replicas(ref, hosts, snapshots)
+    for ref, offering in fleet.replicas.items():
+        hosts = [name for name in offering if any(ref in one.spec.model_refs() for one in plan[name].services)]
+        # A replica that moves takes its commit along.
+        having = {
+            *hosts,
+            *(name for name in offering for one in plan[name].spreads.values() if one.installed.get(name)),
+        }
+        replicas = _replicas(ref, [name for name in offering if name in having], snapshots)
         bundled = {name: _in_bundle(fleet.workspace, plan[name], ref) for name in hosts if _is_due(plan[name], ref)}
         # One for all new replicas: if nobody knows the commit yet, the first to ask the hub decides for the rest.
         shared = Pin(next(filter(None, [*replicas.by_commit, *bundled.values()]), None))

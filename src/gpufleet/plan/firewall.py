@@ -24,6 +24,7 @@ def plan_firewall(host: HostPlan, snapshot: Snapshot, plan: Plan) -> Firewall | 
         return None
     remembered = snapshot.firewall.peers if snapshot.firewall else {}
     clients = {client.host for service in host.services for client in service.clients} - {host.host.name}
+    clients |= host.partners.keys()
     peers = {}
     for name in sorted(clients):
         theirs = plan[name].snapshot
@@ -31,7 +32,8 @@ def plan_firewall(host: HostPlan, snapshot: Snapshot, plan: Plan) -> Firewall | 
             continue
         if address := source_of(plan[name]) or remembered.get(name):
             peers[name] = address
-    return Firewall(ports=ports, peers=peers, further=further)
+    own = sorted({port for service in host.services for _, port in service.spec.all_ports(service.ports)})
+    return Firewall(ports=ports, peers=peers, further=further, chosen_ports=own if host.partners else None)
 
 
 def firewall_problems(host: HostPlan, snapshot: Snapshot) -> Iterator[PlanProblem]:

@@ -1,5 +1,6 @@
 """The plan of one host."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,21 +9,24 @@ from packaging.version import Version
 
 from gpufleet.agent.actions import wheels
 from gpufleet.agent.core.disk import digest_of
-from gpufleet.agent.core.layout import stack_environment
+from gpufleet.agent.core.layout import entry_of, stack_environment
 from gpufleet.agent.protocol.releases import Release, ServiceEntry
 from gpufleet.agent.protocol.stacks import StackRequest
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.host import FleetHost
+from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.gpus import deciding_gpus, own_gpus
 from gpufleet.plan.installed import current_stacks, released_stack
 from gpufleet.services.base import PlannedService
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Snapshot
-from gpufleet.snapshot.records import Firewall
+from gpufleet.snapshot.records import Firewall, Placement, Replica
 from gpufleet.snapshot.stacks import Build, InstalledStack, Runtime
 from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
+
+REPLICAS = "service.replicas"
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +85,57 @@ class Replicas:
         return "; ".join(f"{commit} on {', '.join(hosts)}" for commit, hosts in self.by_commit.items())
 
 
+@dataclass(frozen=True)
+class Spread:
+    """Where the replicas of an entry with `fleet_replicas` or `span_hosts` run, and why."""
+
+    name: str
+    wanted: int
+    replicas: list[Replica]
+    generation: int
+    reasons: dict[str, str]
+    """For each host that has the entry."""
+    installed: dict[str, list[str]]
+    """The replicas that each examined host has now."""
+
+    @cached_property
+    def names_on(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {name: [] for name in self.reasons}
+        for replica in self.replicas:
+            for host in replica.hosts:
+                found[host].append(replica.name)
+        return found
+
+    def summary(self, host: str) -> str:
+        here, wanted = self.names_on[host], f"{self.wanted} replica{'s' * (self.wanted != 1)}"
+        spanned = next((one.hosts for one in self.replicas if one.hosts[1:] and host in one.hosts), None)
+        if spanned:
+            role = "the head" if host == spanned[0] else "a follower"
+            return f"{role} of one of {wanted}, which spans {', '.join(spanned)} ({self.reasons[host]})"
+        return f"{len(here) or 'none'} of {wanted} ({self.reasons[host]})"
+
+    @cached_property
+    def record(self) -> Placement:
+        return Placement(generation=self.generation, replicas=self.replicas)
+
+    @cached_property
+    def shortage(self) -> PlanProblem | None:
+        if len(self.replicas) >= self.wanted:
+            return None
+        alike = defaultdict(list)
+        for host, reason in self.reasons.items():
+            alike[len(self.names_on[host]), reason].append(host)
+        rows = [("HOSTS", "REPLICAS", "WHY NO MORE")]
+        rows += [(host_ranges(hosts), str(count), reason) for (count, reason), hosts in alike.items()]
+        width = min(40, max(len(row[0]) for row in rows))
+        table = "".join(f"\n  {hosts:{width}}  {count:8}  {reason}" for hosts, count, reason in rows)
+        message = f"there is room for {len(self.replicas)} of the {self.wanted} replicas of {self.name}{table}"
+        fix = (
+            f'Free GPUs, add hosts, or lower fleet_replicas. To run as many as fit, add "{REPLICAS}" to ignore_checks.'
+        )
+        return PlanProblem(REPLICAS, message, fix, placement_error=True)
+
+
 @dataclass(eq=False)
 class HostPlan:
     host: FleetHost
@@ -99,9 +154,31 @@ class HostPlan:
     """The same settings as an earlier gpufleet wrote them, by service."""
     firewall: Firewall | None = None
     replicas: dict[ModelRef, Replicas] = field(default_factory=dict)
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    """Those of its entries, by name."""
+    shortages: list[PlanProblem] = field(default_factory=list)
+    """Of the replicas that it offers to run or routes to. They stop a deploy, and leave the rest of its plan valid."""
+    successors: set[str] = field(default_factory=set)
+    """The hosts whose new replicas must be up before it stops one, or routes to one no longer."""
+    routers: set[str] = field(default_factory=set)
+    """The hosts that must know of those before it stops one."""
+    partners: "dict[str, HostPlan]" = field(default_factory=dict, repr=False)
+    """The other hosts that its replicas span."""
     problems: list[PlanProblem] = field(default_factory=list)
     notes: list[PlanProblem] = field(default_factory=list)
     """What does not stop a deploy."""
+
+    @property
+    def placements(self) -> dict[str, Placement]:
+        """What the host is to record."""
+        return {name: spread.record for name, spread in self.spreads.items()}
+
+    def entry_of(self, service: str) -> str | None:
+        """The entry of which a service is a replica."""
+        return next((name for name in (service, entry_of(service)) if name in self.spreads), None)
+
+    def why_not_planned(self, service: str) -> str:
+        return "is a replica too many here" if self.entry_of(service) else "is not in the inventory"
 
     def stack_of(self, service: PlannedService) -> StackPlan | None:
         """Return the stack that a service runs on, or None on a host that is not deployed to."""

@@ -11,6 +11,7 @@ from gpufleet.errors import PlanProblem
 from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.services.base import LOOPBACK, PlannedService, Process, gpu_variables, launcher
 from gpufleet.services.rendering import render
+from gpufleet.services.spans import as_member
 from gpufleet.snapshot.host import Snapshot
 
 AWAIT_GPUS = "await_gpus.py"
@@ -55,8 +56,13 @@ def _own_process(service: PlannedService, stack: StackPlan, earlier: Process | N
     return replace(own, command=[*own.command, *service.spec.args], env=env)
 
 
-def process_of(service: PlannedService, stack: StackPlan) -> Process:
+def process_of(service: PlannedService, plan: HostPlan) -> Process:
+    stack = plan.stacks[service.stack.name]
     own = _own_process(service, stack)
+    if service.members:
+        hosts = plan.partners | {service.host: plan}
+        theirs = [_own_process(one, its) for one in service.members if (its := hosts[one.host].stack_of(one))]
+        own = as_member(service, own, digest_of([[one.command, one.env, one.files] for one in theirs]))
     if not service.gpus:
         return own
     # Half, so that a deploy sees it end with the cause before its own wait is over.

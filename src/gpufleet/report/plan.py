@@ -9,7 +9,7 @@ from rich.text import Text
 from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import HostPlan, Plan, StackPlan
+from gpufleet.plan.model import HostPlan, Plan, Spread, StackPlan
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import PlannedService, Process
 
@@ -46,6 +46,17 @@ def _service(service: PlannedService) -> dict[str, Any]:
     }
 
 
+def _replicas(host: str, spread: Spread) -> dict[str, Any]:
+    return {
+        "name": spread.name,
+        "wanted": spread.wanted,
+        "here": spread.names_on[host],
+        "spans": next((one.hosts for one in spread.replicas if one.hosts[1:] and host in one.hosts), []),
+        "reason": spread.reasons[host],
+        "summary": spread.summary(host),
+    }
+
+
 def _notes(problems: list[PlanProblem]) -> list[dict[str, str]]:
     return [{"check": problem.check, "message": problem.message, "fix": problem.fix} for problem in problems]
 
@@ -76,6 +87,7 @@ def host_document(
         "passed_over": plan.stack.passed_over if plan.stack else {},
         "stacks": [_stack(plan, one) for one in plan.stacks.values()],
         "services": [_service(service) for service in plan.services],
+        "replicas": [_replicas(name, spread) for spread in plan.spreads.values()],
         "changes": list(changes.steps()) if changes and not problems else [],
         "problems": _notes(problems),
         "warnings": _notes(list(changes.missing_inputs()) if changes else []),
@@ -96,6 +108,7 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
             yield from (
                 Text(f"    not {other}: {hanging(why, 6)}", style="dim") for other, why in stack["passed_over"].items()
             )
+        yield from (Text(f"  {one['name']}: {hanging(one['summary'], 4)}") for one in host["replicas"])
         for service in host["services"] if host["device"] else []:
             gpus = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
             yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{gpus}")

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from gpufleet.agent.core.common import HostError
-from gpufleet.agent.protocol.releases import Release
+from gpufleet.agent.core.layout import entry_of
+from gpufleet.agent.protocol.releases import Release, Secrets
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
@@ -18,7 +19,7 @@ from gpufleet.settings import ModelRef
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.replicas import collect_replicas
-from gpufleet.transport.sizing import learn_sizes
+from gpufleet.transport.sizing import learn_sizes, to_size
 from gpufleet.transport.snapshots import PROBE_SECONDS, snapshot_of
 
 
@@ -34,12 +35,13 @@ class Unfit(HostError):
 
 
 class Deploy:
-    """`targets` are the hosts to change, and `lost` those that are known not to answer."""
+    """`chosen` are the hosts that it is run on, and `lost` those that are known not to answer."""
 
     def __init__(
-        self, fleet: Fleet, remotes: Mapping[str, Remote], targets: Collection[str], lost: Collection[str], began: str
+        self, fleet: Fleet, remotes: Mapping[str, Remote], chosen: Collection[str], lost: Collection[str], began: str
     ) -> None:
-        self.fleet, self.remotes, self.targets, self.began = fleet, remotes, targets, began
+        self.fleet, self.remotes, self.chosen, self.began = fleet, remotes, chosen, began
+        self.targets = targets = {name for name in chosen if fleet.hosts[name].deployed}
         self.plan: Plan = {}
         self.examinations: Counter[str] = Counter()
         """How often each host was examined again. What was decided before that no longer holds."""
@@ -48,10 +50,11 @@ class Deploy:
         self._failures: dict[str, HostError] = {}
         self._changes: dict[str, Changes] = {}
         self._unresolved: dict[ModelRef, Pin] = {}
-        names = [name for name in fleet.with_addressed(targets) if name not in lost]
-        chosen = self._collect(names)
-        self._replicas = collect_replicas(fleet, remotes, chosen, {*names, *lost}, PROBE_SECONDS)
-        self._make_plan(chosen)
+        leaving = [name for name in chosen if fleet.hosts[name].leaving and fleet.hosts[name].placed_entries]
+        names = [name for name in fleet.with_addressed([*targets, *leaving]) if name not in lost]
+        found = self._collect(names)
+        self._replicas = collect_replicas(fleet, remotes, found, {*names, *lost}, PROBE_SECONDS)
+        self._make_plan(found)
 
     def examine_again(self, names: list[str]) -> None:
         """Take new snapshots of hosts that something else has changed, and plan with those."""
@@ -62,7 +65,7 @@ class Deploy:
         found, failures = collect_settled(self.fleet, self.remotes, names, self.targets)
         self._snapshots = {name: one for name, one in self._snapshots.items() if name not in failures} | found
         self._failures = {name: one for name, one in self._failures.items() if name not in found} | failures
-        return {name: one for name, one in found.items() if name in self.targets}
+        return to_size(self.fleet, found, self.targets)
 
     def _make_plan(self, new: dict[str, Snapshot]) -> None:
         learn_sizes(self.fleet, new, self._replicas | self._snapshots)
@@ -83,6 +86,14 @@ class Deploy:
             assert found
             self._changes[name] = found
         return self._changes[name]
+
+    def secrets_for(self, name: str) -> Secrets:
+        """Each replica has those of its entry, and a follower none."""
+        given = self.fleet.service_secrets(name)
+        return {
+            one.name: given[one.name if one.name in given else entry_of(one.name)] if one.spec.secrets() else {}
+            for one in self.plan[name].services
+        }
 
     def require_fit(self, name: str, stack_only: bool) -> None:
         """Raise Unfit if the host cannot take its plan, and UsageError if the control machine lacks a secret for it."""
@@ -107,7 +118,8 @@ class Deploy:
             sized = changes.snapshot.model_copy(deep=True)
             for key, state in sized.models.items():
                 state.size = found.models[key].size if key in found.models else None
-            plan = make_plan(self.fleet, self._snapshots | {name: sized}, self._replicas)[name]
+            spreads = {entry: one for host in self.plan.values() for entry, one in host.spreads.items()}
+            plan = make_plan(self.fleet, self._snapshots | {name: sized}, self._replicas, spreads)[name]
             for problem in plan.problems:
                 raise HostError(problem.message, f"{problem.fix} No service was touched.")
         if plan.release is None:

@@ -9,6 +9,7 @@ from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.batches import Schedule
 from gpufleet.rollout import readiness, traffic
 from gpufleet.rollout.moves import Move
+from gpufleet.rollout.partners import Partners
 from gpufleet.transport.remote import Remote, on_each
 
 
@@ -28,29 +29,36 @@ class Rollout:
         # All before the first switch, or a second deploy could take down the hosts that cover for this one's.
         taken = on_each(moves, lambda name: moves[name].lease())[1]
 
-        def move(name: str, covered: list[str]) -> None:
-            if name in taken:
-                raise taken[name]
-            self._move(moves[name], covered)
+        def move(name: str, covered: list[str], partners: Partners) -> None:
+            with partners.moving(name):
+                if name in taken:
+                    raise taken[name]
+                moves[name].require({one for one in [*self.outcomes, *moves] if not self.outcomes.get(one)})
+                self._move(name, moves[name], covered, partners)
 
         for role, batch in self.schedule.batches(list(moves)):
             if len(moves) > 1:
                 self.announce(f"Switching {host_ranges(batch)} ({role})")
-            failures = on_each(batch, partial(move, covered=self.schedule.covered(batch)))[1]
+            covered, partners = self.schedule.covered(batch), Partners(self.schedule.plan, batch)
+            failures = on_each(batch, partial(move, covered=covered, partners=partners))[1]
             self.schedule.record(batch, failures)
             self.outcomes |= {name: failures.get(name) for name in batch}
         passed_over = HostError(f"the host was not switched: {self.schedule.halted}", "Fix that, and run it again.")
         self.outcomes |= {name: passed_over for name in moves if name not in self.outcomes}
 
-    def _move(self, move: Move, covered: list[str]) -> None:
+    def _move(self, name: str, move: Move, covered: list[str], partners: Partners) -> None:
         move.preflight(self.remotes)
+        partners.meet(name)
         try:
             traffic.take_out(self.remotes, move.running, covered)
             traffic.drain(self.remotes, move.running, covered)
+            partners.meet(name)
             move.activate(covered)  # the host drains and verifies too, and goes back by itself
             try:
                 readiness.verify_from_other_hosts(self.remotes, move.verified)
+                partners.meet(name, move.partner_gave_up)
             except HostError as failure:
+                partners.fail(name)  # before it goes back, which it can only do with them
                 raise move.undo(failure, covered) from None
         except HostError:
             with suppress(HostError):  # the first failure is the one to report

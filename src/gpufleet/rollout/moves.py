@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gpufleet.agent.actions import release
 from gpufleet.agent.core.common import HostError
+from gpufleet.agent.probe import services
+from gpufleet.agent.trials.readiness import LINES_READ
 from gpufleet.plan.model import HostPlan
 from gpufleet.rollout import readiness
 from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
@@ -38,6 +40,13 @@ class Move(ABC):
 
     def lease(self) -> None:
         leases.hold(self.remote, self.snapshot)
+
+    def require(self, moving: Collection[str]) -> None:  # noqa: B027 (most need nothing)
+        """Raise if it cannot move without a host that has failed, or takes no part. `moving` has the others."""
+
+    def partner_gave_up(self, name: str) -> bool:
+        """Whether a host that its replica spans is going back, in a step that has not ended."""
+        return False
 
     def preflight(self, remotes: Mapping[str, Remote]) -> None:  # noqa: B027 (most need none)
         """Raise what would keep the services from coming up, before any is touched."""
@@ -76,22 +85,49 @@ class Switch(Move):
     def verified(self) -> list[PlannedService]:
         return [*self.services, *self.reloaded]
 
+    def require(self, moving: Collection[str]) -> None:
+        partners = (one.host for service in self.services for one in service.members)
+        if missing := sorted({*self.plan.successors, *partners}.difference(moving)):
+            why = "its replica spans" if missing[0] in self.plan.partners else "a replica is to come up first on"
+            raise HostError(
+                f"the host was not switched: {why} {missing[0]}, which was not", "Fix that, and deploy again."
+            )
+
+    def partner_gave_up(self, name: str) -> bool:
+        snapshot = self.deploy.plan[name].snapshot
+        with suppress(HostError):  # its own step will tell
+            return bool(snapshot and self.deploy.remotes[name].call(release.has_failed, LOG_SECONDS)(snapshot.layout))
+        return False
+
     def preflight(self, remotes: Mapping[str, Remote]) -> None:
         readiness.preflight(remotes, self.verified)
         self.health = readiness.health_or_failure(self.plan.services)
         self.release = self.deploy.release_for(self.name)
+        if self.plan.partners:
+            members = [service.name for service in self.services if service.members]
+            self.remote.call(release.await_partners, LOG_SECONDS)(self.layout, members)
 
     def activate(self, covered: list[str]) -> None:
         drains = [drain["timeout"] for one in self.health.values() if (drain := one.get("drain"))]
         # Two groups of services, there and back.
         seconds = STOP_SECONDS + 4 * (readiness.wait_seconds(self.health) + max(drains, default=0))
-        secrets = self.deploy.fleet.service_secrets(self.name)
+        secrets = self.deploy.secrets_for(self.name)
         with self._diagnosed():
             switch = self.remote.run(release.switch, seconds)
             switch(self.layout, self.release, self.health, secrets, covered, self.deploy.began)
 
+    def _with_followers_causes(self, failure: HostError) -> HostError:
+        """A follower counts as up at once, so its head fails for it. The cause is in the follower's log."""
+        followers = [one.name for one in self.services if one in one.members[1:]]
+        with suppress(HostError):
+            if followers:
+                logs = self.remote.call(services.logs, LOG_SECONDS)(self.layout, followers, LINES_READ)
+                found = readiness.diagnosed_failure(failure.message, logs)
+                return HostError(found.message, found.fix or failure.fix)
+        return failure
+
     def undo(self, failure: HostError, covered: list[str]) -> HostError:
-        good = self.snapshot.history.good
+        good, failure = self.snapshot.history.good, self._with_followers_causes(failure)
         if good in (None, self.release["id"]) or not self.snapshot.services:  # there is nothing to go back to
             return failure
         self.remote.log(f"{failure.message}\nrolling back to release {good}")

@@ -24,6 +24,7 @@ from gpufleet.services.base import (
     waiver,
 )
 from gpufleet.services.language import EMBEDDING, GENERATION, AnswersPrompts, Backend, by_served_name
+from gpufleet.services.replicas import Replicated
 from gpufleet.settings import Invalid, Seconds, is_loopback
 from gpufleet.snapshot.host import Listener
 
@@ -41,6 +42,7 @@ class OpenAIServer(Listens, TakesKey, AnswersPrompts):
         """The names to try it with, each with whether that model embeds."""
 
     def verify(self, declared: DeclaredService) -> None:
+        super().verify(declared)
         if not is_loopback(self.listen) and self.api_key is None and declared.managed:
             fix = 'Add "api_key": {"env": "NAME"}, or remove listen.'
             raise Invalid(f"an API that listens on {self.listen} needs a key", fix, key="api_key")
@@ -86,7 +88,7 @@ class OpenAIServer(Listens, TakesKey, AnswersPrompts):
         return f"{what} from {model}", [*map(shlex.quote, words), *key]
 
 
-class OpenAIEngine(OpenAIServer, Backend):
+class OpenAIEngine(OpenAIServer, Replicated):
     """A program that serves one model itself. A kind adds its `process`, and its `memory_need` for a fit estimate."""
 
     load_gauges: ClassVar[tuple[str, ...]] = ()

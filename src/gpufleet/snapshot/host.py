@@ -10,7 +10,7 @@ from gpufleet.snapshot.hardware import Driver, Limits, Nvidia, Resources, Xid
 from gpufleet.snapshot.kernel_module import KernelModule
 from gpufleet.snapshot.models import ModelSize, ModelState
 from gpufleet.snapshot.reading import Reading
-from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease
+from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease, Placement
 from gpufleet.snapshot.releases import Release, ReleasedService, SeenService
 from gpufleet.snapshot.stacks import Environment, InstalledStack, Runtime
 from gpufleet.snapshot.tooling import BuildLocks, HostToolkit
@@ -101,6 +101,7 @@ class Snapshot(Reading):
     lease: Lease = Lease()
     acceptance: Acceptance | None = None
     firewall: Firewall | None = None
+    placements: dict[str, Placement] = {}
 
     @property
     def quarantined(self) -> bool:

@@ -71,17 +71,38 @@ class Acceptance(Stored):
         return cast(readings.Acceptance, self.model_dump())
 
 
+class Replica(Stored):
+    name: str
+    hosts: list[str]
+    """One, or all that it spans. The first takes the requests."""
+
+
+class Placement(Stored):
+    """Where a deploy put the replicas of an entry. It tells what a silent host runs."""
+
+    generation: int
+    """It grows with each change, so the newest is known without trusting clocks."""
+    replicas: list[Replica]
+
+    def to_json(self) -> readings.Placement:
+        return cast(readings.Placement, self.model_dump())
+
+
 class Firewall(Stored):
     ports: list[int]
     peers: dict[str, str]
     further: list[str]
+    chosen_ports: list[int] | None = None
+    """If given, the ports that the kernel picks for the services' user are closed too, but for these."""
     intact: bool = True
 
     def to_json(self) -> readings.FirewallRules:
-        return {"ports": self.ports, "peers": self.peers, "further": self.further}
+        rules: readings.FirewallRules = {"ports": self.ports, "peers": self.peers, "further": self.further}
+        return rules if self.chosen_ports is None else rules | {"chosen_ports": self.chosen_ports}
 
     def joined_with(self, older: "Firewall") -> "Firewall":
         """What suits both the old releases and the new."""
         moved = {f"{name} at {ip}": ip for name, ip in older.peers.items() if self.peers.get(name, ip) != ip}
         ports, further = sorted({*older.ports, *self.ports}), sorted({*older.further, *self.further})
-        return Firewall(ports=ports, peers=older.peers | moved | self.peers, further=further)
+        chosen = sorted({*(self.chosen_ports or ()), *(older.chosen_ports or ())}) or None
+        return Firewall(ports=ports, peers=older.peers | moved | self.peers, further=further, chosen_ports=chosen)

@@ -32,7 +32,7 @@ def _why_not_ours(fleet: Fleet, name: str, snapshot: Snapshot, owner: Owner) -> 
         is_ours = bool(set(owner.origins) & set(origins(fleet.workspace)))
     if not ids and not owner.workspace:
         # A copy that is not in git cannot be told from another site's, and passes while it removes nothing.
-        is_ours |= snapshot.services.keys() <= {service.name for service in fleet.services[name]}
+        is_ours |= all(fleet.hosts[name].declares(service) for service in snapshot.services)
     if not is_ours:
         return "another workspace"
     # One that is gone was renamed.

@@ -2,7 +2,7 @@
 
 import os
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -108,6 +108,11 @@ def _pinned(model: ModelRef, snapshots: list[Snapshot]) -> str | None:
     return next((state.commit for state in states if state and state.commit), None)
 
 
+def to_size(fleet: Fleet, snapshots: Mapping[str, Snapshot], chosen: Collection[str]) -> dict[str, Snapshot]:
+    """Those of the chosen hosts, and of all that could get a replica: a limit must not change where that fits."""
+    return {name: one for name, one in snapshots.items() if name in chosen or fleet.hosts[name].placed_entries}
+
+
 def learn_sizes(
     fleet: Fleet, snapshots: Mapping[str, Snapshot], replicas: Mapping[str, Snapshot], for_cpus: bool = False
 ) -> None:
@@ -126,7 +131,7 @@ def learn_sizes(
             state = snapshot.models.get(model.label)
             if state and state.replace and host.settings.bundle:
                 state.size = _in_bundle(in_workspace(fleet.workspace, host.settings.bundle), model)
-            elif state and state.replace and (has_gpus or for_cpus):
+            elif state and state.replace and (has_gpus or for_cpus or host.placed_entries):
                 key = (model, _pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host, model))
                 if key not in asked:
                     asked[key] = gevent.spawn(_on_hub, *key)

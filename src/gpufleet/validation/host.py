@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gpufleet.agent.protocol.results import Result
 from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.plan.occupancy import Occupancy
+from gpufleet.plan.spans import with_partners
 from gpufleet.services.base import Label, PlannedService, Trial
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.findings import Finding, Repair, fail, unknown
@@ -106,7 +107,11 @@ class Host:
         return self.fault(service, "gpu.count", "gpu.health") if sick else None
 
     def deploy_again(self) -> str:
-        return f"invoke onboard {self.name}" if self.snapshot.quarantined else f"invoke deploy --limit {self.name}"
+        if self.snapshot.quarantined:
+            return f"invoke onboard {self.name}"
+        if self.plan.successors or self.plan.routers:
+            return "invoke deploy"
+        return f"invoke deploy --limit {','.join(with_partners(self._validation.plan, [self.name]))}"
 
     def restore_file(self) -> str:
         """A deploy does not look as deep as --deep does, but it does see that a file is gone."""

@@ -18,7 +18,7 @@ from ..core.processes import kill_marked
 from . import service_user
 
 if TYPE_CHECKING:
-    from ..protocol.readings import Acceptance, Owner
+    from ..protocol.readings import Acceptance, Owner, Placement
 
 
 def _claim(layout: Layout) -> None:
@@ -53,6 +53,14 @@ def reserve(layout: Layout, claim: Owner | None = None) -> None:
 def record_acceptance(layout: Layout, record: Acceptance) -> None:
     with flocked(layout):
         write_text(layout.acceptance, records.ACCEPTANCE.text(record))
+
+
+def record_placements(layout: Layout, entries: dict[str, Placement]) -> None:
+    with flocked(layout):
+        if entries:
+            write_text(layout.placements, records.PLACEMENTS.text({"entries": entries}))
+        else:
+            delete(layout.placements)
 
 
 def _clear_scratch(layout: Layout) -> None:

@@ -11,11 +11,13 @@ from ..core.common import run, say, which
 from ..core.disk import delete, write_text
 from ..core.layout import Layout
 from ..core.lease import flocked
+from ..core.prefix import owner
 from ..probe.firewall import loaded_digest, table, unit_file
 
 if TYPE_CHECKING:
     from ..protocol.readings import FirewallRules
 
+PICKED_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 UNIT = """\
 # Written by gpufleet.
 [Unit]
@@ -47,6 +49,25 @@ def _emptying(layout: Layout) -> str:
     return f"table inet {table(layout)}\ndelete table inet {table(layout)}\n"
 
 
+def _chain(name: str, lines: list[str]) -> str:
+    return f"    chain {name} {{\n" + "".join(f"        {line}\n" for line in lines) + "    }\n"
+
+
+def _random_ports(layout: Layout, chosen: list[int], sources: list[str]) -> list[str]:
+    """The ranks of a model listen on ports that the kernel picks, as other programs do.
+
+    Whose a port is shows only on the way out, so it is the answer to a stranger's first packet that is dropped.
+    """
+    ids, picked = owner(layout.user), "-".join(PICKED_PORTS.read_text().split())
+    return [
+        "type filter hook output priority -10; policy accept;",
+        "oif lo accept",
+        f"tcp sport {{ {', '.join(map(str, chosen))} }} accept",
+        *(f"{'ip6' if ':' in source else 'ip'} daddr {source} accept" for source in sources),
+        f"meta skuid {ids[0] if ids else 0} tcp sport {picked} tcp flags & (syn | ack) == syn | ack drop",
+    ]
+
+
 def _rules(layout: Layout, wanted: FirewallRules) -> str:
     # A rollback must find its ports closed too.
     released = [one for folder in history.kept(layout) for one in history.health_of(folder).values()]
@@ -60,8 +81,10 @@ def _rules(layout: Layout, wanted: FirewallRules) -> str:
         *(f"{'ip6' if ':' in source else 'ip'} saddr {source} accept" for source in sources),
         "meta l4proto tcp reject with tcp reset",
     ]
-    chain = "".join(f"        {line}\n" for line in lines)
-    return f"{_emptying(layout)}table inet {table(layout)} {{\n    chain input {{\n{chain}    }}\n}}\n"
+    chains = _chain("input", lines)
+    if chosen := wanted.get("chosen_ports"):
+        chains += _chain("output", _random_ports(layout, chosen, sources))
+    return f"{_emptying(layout)}table inet {table(layout)} {{\n{chains}}}\n"
 
 
 def _load(layout: Layout, wanted: FirewallRules) -> None:

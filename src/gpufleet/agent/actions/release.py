@@ -132,6 +132,18 @@ def failed_logs(layout: Layout) -> dict[str, str]:
     return record["logs"] if record else {}
 
 
+def await_partners(layout: Layout, members: list[str]) -> None:
+    """Before a switch along with other hosts: those services restart with theirs, and no old failure counts."""
+    with flocked(layout):
+        delete(layout.failure)
+        lifecycle.outdate(layout, members)
+
+
+def has_failed(layout: Layout) -> bool:
+    """Whether the last switch has, even while it is still going back."""
+    return layout.failure.exists()
+
+
 def withdraw(layout: Layout) -> None:
     """Drain and stop the services, so that they stay down after a reboot too."""
     with flocked(layout):

@@ -18,7 +18,7 @@ def fix_records(layout: Layout) -> None:
     with flocked(layout):
         for fault in list(faults(layout)):
             part, path = fault["part"], Path(fault["path"])
-            if part in ("marker", "history", "start", "previous release"):
+            if part in ("marker", "history", "start", "replicas", "previous release"):
                 say(f"fixing: {fault['message']}")
                 delete(path)
             if part == "marker":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,7 +32,8 @@ class Layout:
         self.archives = self.prefix / "archives"
         self.secrets = self.prefix / "secrets"
         self.state = self.prefix / "state"
-        self.history, self.failure, self.lease, self.acceptance, self.firewall, self.owner = self.host_records()
+        records = self.host_records()
+        self.history, self.failure, self.lease, self.acceptance, self.firewall, self.owner, self.placements = records
         # Beside the records and beside the units, which may be on another disk.
         self.spares = [self.state / "spare", UNITS / f".gpufleet-spare-{quote(str(self.prefix), safe='')[-200:]}"]
         self.flock = self.prefix / ".lock"
@@ -49,7 +51,7 @@ class Layout:
         return {"prefix": str(self.prefix), "user": self.user, "models_dir": str(self.models)}
 
     def host_records(self) -> list[Path]:
-        names = ("history", "failure", "lock", "acceptance", "firewall", "owner")
+        names = ("history", "failure", "lock", "acceptance", "firewall", "owner", "replicas")
         return [self.state / "host" / f"{name}.json" for name in names]
 
     def owned(self) -> list[Path]:
@@ -78,6 +80,16 @@ class Layout:
             return Path(model)
         # FastChat picks its adapter by the last part of the path, so that is the model's own name.
         return self.models / model.replace("/", "--") / quote(revision, safe="") / model.rpartition("/")[2]
+
+
+def replica_name(entry: str, number: int) -> str:
+    """That of a host's first, second or later replica of an entry."""
+    return entry if number == 1 else f"{entry}-{number}"
+
+
+def entry_of(service: str) -> str:
+    """The entry that a service would be a further replica of."""
+    return re.sub(r"-([2-9]|[1-9][0-9]+)$", "", service)
 
 
 def site_packages(stack: Path, python: str) -> Path:

@@ -13,7 +13,7 @@ from .common import Json
 from .disk import Damaged, read_record
 
 if TYPE_CHECKING:
-    from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner
+    from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner, Placements
     from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
     from ..protocol.stacks import Marker, StackRecord
 
@@ -64,6 +64,9 @@ STACK: Kind[StackRecord] = Kind(
 STARTED: Kind[Started] = Kind(1, {"digest": str, "time": _NUMBER})
 FIREWALL: Kind[FirewallRecord] = Kind(1, {"ports": [int], "peers": {"*": str}, "further": [str], "loaded": _NAME})
 ACCEPTANCE: Kind[Acceptance] = Kind(1, {"state": str})
+PLACEMENTS: Kind[Placements] = Kind(
+    1, {"entries": {"*": {"generation": int, "replicas": [{"name": str, "hosts": [str]}]}}}
+)
 FAILURE: Kind[FailureRecord] = Kind(1, {"logs": {"*": str}})
 LEASE: Kind[LeaseRecord] = Kind(
     1, {**dict.fromkeys(("token", "who", "since", "boot"), str), "session": object, "renewed": _NUMBER}

@@ -37,4 +37,10 @@ def observe(layout: Layout) -> readings.Firewall | None:
         return None
     returns = not systemd.booted() or systemd.is_enabled(unit_file(layout).name)
     intact = returns and loaded_digest(layout) == record["loaded"]
-    return {"ports": record["ports"], "peers": record["peers"], "further": record["further"], "intact": intact}
+    return {
+        "ports": record["ports"],
+        "peers": record["peers"],
+        "further": record["further"],
+        "chosen_ports": record.get("chosen_ports"),
+        "intact": intact,
+    }

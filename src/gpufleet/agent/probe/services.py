@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Callable
 
 from ..core import history, processes, records
 from ..core.disk import Damaged, read_text
-from ..core.layout import Layout
+from ..core.layout import Layout, entry_of
 from ..core.supervisor import Supervisor
 from ..core.systemd import Systemd
 
@@ -35,7 +35,7 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
     for holder in (manager(layout, name) for name in MANAGERS):
         for name, seen in holder.observe().items():
             configured = seen.get("configured_env")
-            wanted = (secrets or {}).get(name, {})
+            wanted = secrets.get(name, secrets.get(entry_of(name), {})) if secrets else {}
             started = last_start(layout, name)
             drain = health[name].get("drain") if name in health else None
             found[name] = {

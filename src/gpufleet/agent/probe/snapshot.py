@@ -86,6 +86,11 @@ def _acceptance(layout: Layout) -> readings.Acceptance | None:
         return {"state": "pending"}
 
 
+def _placements(layout: Layout) -> dict[str, readings.Placement]:
+    record = records.read(layout.placements, records.PLACEMENTS)
+    return record["entries"] if record else {}
+
+
 def _in_prefix(layout: Layout, secrets: Secrets, deep: bool, validating: bool) -> readings.Parts:
     return {
         "installed": lambda: is_installed(layout),
@@ -94,6 +99,7 @@ def _in_prefix(layout: Layout, secrets: Secrets, deep: bool, validating: bool) -
         "lease": lambda: lease.observe(layout),
         "acceptance": lambda: _acceptance(layout),
         "firewall": lambda: firewall.observe(layout),
+        "placements": lambda: _placements(layout),
         "stack": lambda: current_stack(layout, deep, validating),
         "stacks": lambda: other_stacks(layout, deep, validating),
         "wheels": lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],

@@ -24,6 +24,7 @@ def _records(layout: Layout) -> Iterator[tuple[str, Path, Kind[Any]]]:
     yield "history", layout.history, records.HISTORY
     yield "firewall", layout.firewall, records.FIREWALL
     yield "acceptance", layout.acceptance, records.ACCEPTANCE
+    yield "replicas", layout.placements, records.PLACEMENTS
     yield "lease", layout.lease, records.LEASE
     current = layout.current.resolve().name
     listed: set[Path] = set()

@@ -304,6 +304,7 @@ class FirewallRules(TypedDict):
     peers: dict[str, str]
     """Their addresses, by name."""
     further: list[str]
+    chosen_ports: NotRequired[list[int] | None]
 
 
 class FirewallRecord(FirewallRules):
@@ -313,6 +314,20 @@ class FirewallRecord(FirewallRules):
 
 class Firewall(FirewallRules):
     intact: bool
+
+
+class Replica(TypedDict):
+    name: str
+    hosts: list[str]
+
+
+class Placement(TypedDict):
+    generation: int
+    replicas: list[Replica]
+
+
+class Placements(TypedDict):
+    entries: dict[str, Placement]
 
 
 class RecordFault(TypedDict):
@@ -355,6 +370,7 @@ class Parts(TypedDict, total=False):
     lease: Callable[[], Lease]
     acceptance: Callable[[], Acceptance | None]
     firewall: Callable[[], Firewall | None]
+    placements: Callable[[], dict[str, Placement]]
     stack: Callable[[], SeenStack | None]
     stacks: Callable[[], dict[str, SeenStack]]
     wheels: Callable[[], list[str]]

@@ -2,6 +2,7 @@
 
 from gpufleet.services.base.instances import (
     DeclaredService,
+    Link,
     Peer,
     Pin,
     PlannedService,
@@ -32,6 +33,7 @@ __all__ = [
     "GpuService",
     "HasArchives",
     "Label",
+    "Link",
     "Listens",
     "LoadsOps",
     "MakesKeys",

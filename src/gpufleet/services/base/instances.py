@@ -36,6 +36,7 @@ class DeclaredService(Generic[Spec]):
     managed: bool
     upstreams: list[DeclaredService] = field(default_factory=list, repr=False)
     clients: list[DeclaredService] = field(default_factory=list, repr=False)
+    members: list[DeclaredService] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
@@ -56,6 +57,12 @@ class Pin:
     """The commit of a hub model. It is None until a host has asked the hub."""
 
     commit: str | None
+
+
+@dataclass(frozen=True)
+class Link:
+    ip: str
+    interface: str | None
 
 
 @dataclass(eq=False)
@@ -87,6 +94,10 @@ class PlannedService(Generic[Spec]):
     process: Process | None = None
     upstreams: list[PlannedService] = field(default_factory=list, repr=False)
     clients: list[PlannedService] = field(default_factory=list, repr=False)
+    members: list[PlannedService] = field(default_factory=list, repr=False)
+    """Where its replica spans hosts, the service on each: the head, and then the followers."""
+    link: Link | None = None
+    """How the other members reach it."""
 
     @property
     def name(self) -> str:
