@@ -22,7 +22,7 @@ from tests.support import ROOT
 
 COMMIT = "a" * 40
 # The checks that only an engine's own test file has a service for.
-ENGINE_CHECKS = {kind.generate_check for kind in KINDS if issubclass(kind, OpenAIEngine)}
+ENGINE_CHECKS = {kind.generate_check for kind in KINDS if issubclass(kind, OpenAIEngine)} | {"service.replicas"}
 WORKER = {"name": "w", "model": "org/model"}
 TORCHSERVE = {"name": "ts", "models": {"m": {"handler": "models/text_classifier.py", "sample": "text"}}}
 EXTENSIONS = {

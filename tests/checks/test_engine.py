@@ -93,7 +93,12 @@ def test_a_host_in_maintenance_is_skipped_and_not_missed(fake):
 
 def test_only_takes_ids_and_prefixes():
     checks = load_checks(ROOT)
-    assert select_checks(checks, "host.disk, service") == {"host.disk", "service.running", "service.config"}
+    assert select_checks(checks, "host.disk, service") == {
+        "host.disk",
+        "service.running",
+        "service.config",
+        "service.replicas",
+    }
     with pytest.raises(UsageError, match="Did you mean 'fastchat'"):
         select_checks(checks, "fastcat")
 

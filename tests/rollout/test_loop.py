@@ -62,7 +62,7 @@ class Hosts:
         changes.starts = {one.name: ["it has changed"] for one in plan.services}
         plan.snapshot.history.good = "before"
         deploy = SimpleNamespace(remotes=self.remotes, plan=self.plan, began="now", changes=lambda name: changes)
-        deploy.fleet = SimpleNamespace(service_secrets=lambda name: {})
+        deploy.secrets_for = lambda name: {}
         deploy.release_for = lambda name: plan.release
         return moves.Switch(deploy, name)
 
