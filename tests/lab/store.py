@@ -6,10 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from gpufleet.agent.core import records
+from gpufleet.stacks.lock import load_locks
 from tests.lab.hosts import lab
 from tests.lab.operator import BUILD_SECONDS, Operator
 from tests.lab.stacks import SERVING
-from tests.support import run, turn
+from tests.support import ROOT, run, turn
 
 # On the disk of the lab's hosts, since they get hard links.
 FOLDER = Path(os.environ.get("GPUFLEET_TEST_STORE", "/var/cache/gpufleet-tests"))
@@ -67,3 +69,27 @@ class Store:
         for host in hosts:
             (host.opt / "gpufleet").mkdir(mode=0o755)
             run("cp", "-al", *(self.prefix / name for name in SHARED_PARTS), host.opt / "gpufleet", timeout=600)
+
+    def _install_vllm(self, name):
+        """For real, too. The host's cache starts as links to the bundle, which spares 4 GB of disk."""
+        prefix = FOLDER / name
+        with lab(1) as (host,), tempfile.TemporaryDirectory() as folder:
+            site, there = Operator(Path(folder)), host.opt / "gpufleet"
+            site.workspace.write({"h": host.ssh_data() | {"device": "cpu", "bundle": str(self.bundle), "stack": name}})
+            site.gather()
+            (there / "cache/files").mkdir(parents=True)
+            (there / "gpufleet.json").write_text(records.MARKER.text({"created_users": []}))
+            files = [self.bundle / "files" / package.sha256 for package in load_locks(ROOT)[name].packages]
+            run("cp", "-al", *files, there / "cache/files")
+            site.pyinfra("stack", timeout=BUILD_SECONDS)
+            draft = Path(tempfile.mkdtemp(dir=host.opt))
+            for part in SHARED_PARTS:
+                (there / part).rename(draft / part)
+            draft.rename(prefix)
+
+    def vllm(self, name="vllm-cu130"):
+        """The folder of that stack, as a CPU host has it."""
+        with turn(name):
+            if not (FOLDER / name).exists():
+                self._install_vllm(name)
+        return next((FOLDER / name / "stacks").iterdir())

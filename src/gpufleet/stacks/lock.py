@@ -41,6 +41,7 @@ class StackSpec(BaseModel):
     toolkit: str | None = None
     imports: list[str] = []
     programs: list[Annotated[str, Field(pattern=r"^\w[^/]*$")]] = []
+    bytecode: bool = False
     deepspeed_ops: dict[Literal["cpu", "cuda"], list[str]] = {}
 
     @model_validator(mode="after")
@@ -65,7 +66,7 @@ class StackSpec(BaseModel):
     @property
     def oldest_format(self) -> Literal[2, 3]:
         """The oldest that can hold it, so that earlier releases of gpufleet read as many locks as they can."""
-        return 2 if self.deepspeed_ops and self.kinds is None and not self.programs else 3
+        return 2 if self.deepspeed_ops and self.kinds is None and not (self.programs or self.bytecode) else 3
 
 
 class Package(BaseModel):
@@ -131,6 +132,7 @@ class Lockfile(StackSpec):
             "toolkit": self.toolkit,
             "imports": self.imports,
             "programs": self.programs,
+            "bytecode": self.bytecode,
             "installer": self.installer.to_json(),
             "conda": [package.to_json() for package in self.conda],
             "pypi": [package.to_json() for package in self.pypi],

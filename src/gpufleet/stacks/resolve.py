@@ -211,6 +211,8 @@ def write_lock(lock: Lockfile, folder: Path) -> Path:
 
     path = folder / f"{lock.name}{SUFFIX}"
     left_out = {"name", "format", *(key for key in StackSpec.model_fields if getattr(lock, key) in (None, [], {}))}
+    if not lock.bytecode:
+        left_out.add("bytecode")
     if lock.oldest_format == 2:  # which has these even if they are empty
         left_out -= {"architectures", "imports"}
     fields = {"format": lock.oldest_format} | lock.model_dump(exclude=left_out - {"kinds"}, exclude_none=True)

@@ -194,6 +194,7 @@ class _Builder:
     def _install_wheels(self, files: list[Path], doing: str = "") -> None:
         if files:
             command = ["pip", "install", "--no-deps", "--no-index", "--reinstall"]
+            command += ["--compile-bytecode"] * self.lock["bytecode"]
             run([self.folder / "bin/uv", *command, *files], 3600, env=self.env, doing=doing)
 
     def _build_of(self, package: Package) -> Build | None:

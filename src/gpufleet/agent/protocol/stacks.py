@@ -55,6 +55,7 @@ class SentLock(TypedDict):
     toolkit: str | None
     imports: list[str]
     programs: list[str]
+    bytecode: bool
     installer: Package
     conda: list[Package]
     pypi: list[Package]
