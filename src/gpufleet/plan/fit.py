@@ -71,7 +71,7 @@ def is_loaded(fit: Fit, occupancy: Occupancy) -> bool:
 
 
 def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
-    """The MiB of weights that each GPU can take.
+    """The MiB that it may take of each GPU, as its kind counts them.
 
     A service keeps its limit while that works, or any change in what others use would restart it.
     """
@@ -82,5 +82,4 @@ def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
         return kept or MemoryLimit(basis=_basis(fit), mib=None)
     if kept and kept.basis == _basis(fit) and seen and seen.state == "running" and not seen.exits:
         return kept
-    known = fit.need.has_weights and not fit.need.unknown and not fit.fails
-    return MemoryLimit(basis=_basis(fit), mib=min(fit.room) - fit.need.beside_weights if known else None)
+    return MemoryLimit(basis=_basis(fit), mib=fit.service.spec.memory_bound(fit.service, fit.need, min(fit.room)))

@@ -70,3 +70,11 @@ int cuGetErrorString(int error, const char **out)
            "unknown error";
     return OK;
 }
+
+/* vLLM's kernels do not load without these names. */
+#define ABSENT_CALL(name) int name(void) { return NO_DEVICE; }
+ABSENT_CALL(cuCtxGetCurrent) ABSENT_CALL(cuCtxSetCurrent) ABSENT_CALL(cuDeviceGetAttribute)
+ABSENT_CALL(cuDevicePrimaryCtxRetain) ABSENT_CALL(cuGetProcAddress_v2) ABSENT_CALL(cuMemAddressFree)
+ABSENT_CALL(cuMemAddressReserve) ABSENT_CALL(cuMemCreate) ABSENT_CALL(cuMemGetAllocationGranularity)
+ABSENT_CALL(cuMemMap) ABSENT_CALL(cuMemRelease) ABSENT_CALL(cuMemSetAccess) ABSENT_CALL(cuMemUnmap)
+ABSENT_CALL(cuPointerGetAttribute) ABSENT_CALL(cuTensorMapEncodeTiled)

@@ -162,6 +162,11 @@ class ScriptResult(Result, total=False):
     """Who ran it."""
 
 
+class Verdict(ScriptResult):
+    fault: str | None
+    """Why a program refuses its settings."""
+
+
 class OwnCode(ScriptResult, total=False):
     fault: str | None
     """The error of a model's own code. The other keys come with one."""

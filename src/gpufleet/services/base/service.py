@@ -172,6 +172,11 @@ class Service(Settings):
         """All that `memory_need` rests on in the inventory, as JSON."""
         return None
 
+    def memory_bound(self, planned: PlannedService, need: Need, room_mib: int) -> int | None:
+        """The MiB of each GPU for `planned.memory_limit`, which it keeps while it runs. By default, for its weights."""
+        fits = need.has_weights and not need.unknown and max(need.mib) <= room_mib
+        return room_mib - need.beside_weights if fits else None
+
     # Its rollout. Each trial runs on the host that it names.
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
