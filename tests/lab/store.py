@@ -1,5 +1,6 @@
-"""What the lab's tests share, also between processes and runs: 4 GB of downloads, and an installed cu130."""
+"""What the lab's tests share, also between processes and runs: the downloads, and an installed cu130 and vLLM."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,6 +8,9 @@ import tempfile
 from pathlib import Path
 
 from gpufleet.agent.core import records
+from gpufleet.agent.core.disk import swap_link, write_text
+from gpufleet.plan.model import StackPlan
+from gpufleet.snapshot.stacks import Build
 from gpufleet.stacks.lock import load_locks
 from tests.lab.hosts import lab
 from tests.lab.operator import BUILD_SECONDS, Operator
@@ -93,3 +97,26 @@ class Store:
             if not (FOLDER / name).exists():
                 self._install_vllm(name)
         return next((FOLDER / name / "stacks").iterdir())
+
+    def give_vllm(self, *hosts, on_gpus=False, name="vllm-cu130"):
+        """Hard links to vLLM's stack, beside any that they have. A host with GPUs has the same files by another id."""
+        stack = self.vllm(name)
+        for host in hosts:
+            prefix = host.opt / "gpufleet"
+            prefix.mkdir(mode=0o755, exist_ok=True)
+            run("cp", "-aln", *(FOLDER / name / part for part in SHARED_PARTS), prefix, timeout=600)
+            if on_gpus:
+                _rename_for_gpus(prefix / "stacks" / stack.name, load_locks(ROOT)[name])
+
+
+def _rename_for_gpus(folder, lock):
+    build = Build(accelerator="cuda", ops=[], architectures=[], cpu_type=None)
+    old, new = folder.name, StackPlan(lock, build).id
+    folder = folder.rename(folder.with_name(new))
+    for path in [*folder.glob("cuda/*/*")]:
+        if path.is_symlink():
+            swap_link(path, os.readlink(path).replace(old, new))
+        elif path.parent.name == "bin":
+            write_text(path, path.read_text().replace(old, new), 0o755)
+    record = json.loads((folder / "stack.json").read_text())
+    write_text(folder / "stack.json", json.dumps(record | {"id": new, "build": build.to_json()}))

@@ -82,4 +82,4 @@ def memory_limit(fit: Fit, occupancy: Occupancy) -> MemoryLimit:
         return kept or MemoryLimit(basis=_basis(fit), mib=None)
     if kept and kept.basis == _basis(fit) and seen and seen.state == "running" and not seen.exits:
         return kept
-    return MemoryLimit(basis=_basis(fit), mib=fit.service.spec.memory_bound(fit.service, fit.need, min(fit.room)))
+    return MemoryLimit(basis=_basis(fit), mib=fit.service.spec.memory_bound(fit.service, fit.need, fit.room))

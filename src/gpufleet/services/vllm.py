@@ -82,8 +82,8 @@ class Vllm(OpenAIEngine):
     def memory_settings(self, planned: PlannedService) -> object:
         return self.model_dump(include={"model", "revision", "cache_tokens", "share_gpus"}) | asdict(self.given)
 
-    def memory_bound(self, planned: PlannedService, need: Need, room_mib: int) -> int:
-        return self._footprint(planned, planned.gpus).bound(room_mib, self.share_gpus)
+    def memory_bound(self, planned: PlannedService, need: Need, room: list[int]) -> int:
+        return self._footprint(planned, planned.gpus).bound(min(room), self.share_gpus)
 
     def gpu_incompatibility(self, gpu: Gpu) -> str | None:
         if self.given.dtype == "bfloat16" and gpu.capability < BF16:
@@ -120,7 +120,10 @@ class Vllm(OpenAIEngine):
         elif footprint.gpus and given.share and least.mib[0] - CONTEXT_MIB > given.share * footprint.capacity_mib:
             has = gib(int(given.share * footprint.capacity_mib))
             message = f"--gpu-memory-utilization {given.share:g} gives it {has}, and it needs about"
-            yield f"{message} {gib(least.mib[0] - CONTEXT_MIB)} ({least.parts})", "Raise that share, or remove the flag."
+            yield (
+                f"{message} {gib(least.mib[0] - CONTEXT_MIB)} ({least.parts})",
+                "Raise that share, or remove the flag.",
+            )
 
     def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
         return of_quantization(self.size(planned), lock, gpus)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -172,10 +173,10 @@ class Service(Settings):
         """All that `memory_need` rests on in the inventory, as JSON."""
         return None
 
-    def memory_bound(self, planned: PlannedService, need: Need, room_mib: int) -> int | None:
+    def memory_bound(self, planned: PlannedService, need: Need, room: list[int]) -> int | None:
         """The MiB of each GPU for `planned.memory_limit`, which it keeps while it runs. By default, for its weights."""
-        fits = need.has_weights and not need.unknown and max(need.mib) <= room_mib
-        return room_mib - need.beside_weights if fits else None
+        fits = need.has_weights and not need.unknown and all(map(operator.le, need.mib, room))
+        return min(room) - need.beside_weights if fits else None
 
     # Its rollout. Each trial runs on the host that it names.
 

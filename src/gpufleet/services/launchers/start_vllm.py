@@ -29,7 +29,7 @@ def family() -> list[psutil.Process]:
 
 
 class Segments:
-    """Its files in /dev/shm. Their names do not tell them from other programs', so they are noted while it maps them."""
+    """Its files in /dev/shm. Their names are like any other program's, so they are noted while it maps them."""
 
     def __init__(self) -> None:
         self.notes = WORK / "shm"
