@@ -15,6 +15,7 @@ from tests.support import Workspace
 CONTROLLER = {"kind": "fastchat_controller"}
 API = {"kind": "fastchat_api"}
 VLLM = {"kind": "vllm", "name": "chat", "model": "Qwen/Qwen3-32B"}
+UNKNOWN = VLLM | {"kind": "tgi"}
 
 
 def worker(name="w", **changes):
@@ -30,10 +31,10 @@ def warnings(data, removals=()):
 
 
 def test_every_kind_can_be_under_serve_and_starts_in_its_turn():
-    entries = [{"kind": "mii", **WORKER, "name": "m"}, {"kind": "torchserve", **TORCHSERVE}, worker()]
+    entries = [VLLM, {"kind": "mii", **WORKER, "name": "m"}, {"kind": "torchserve", **TORCHSERVE}, worker()]
     host = host_of({"serve": [*entries, {"kind": "fastchat_web"}, API, CONTROLLER]})
     assert [type(spec) for spec in host.services.values()] == KINDS
-    assert list(host.services) == [f"serve[{index}]" for index in range(5, -1, -1)]
+    assert list(host.services) == [f"serve[{index}]" for index in reversed(range(len(KINDS)))]
 
 
 def test_serve_mixes_with_the_keys_of_kinds():
@@ -44,7 +45,7 @@ def test_serve_mixes_with_the_keys_of_kinds():
 @pytest.mark.parametrize(
     ("data", "key", "words"),
     [
-        ({"serve": [VLLM]}, "serve[0].kind", "Choose from: fastchat_api, fastchat_controller"),
+        ({"serve": [UNKNOWN]}, "serve[0].kind", "Choose from: fastchat_api, fastchat_controller"),
         ({"serve": [{"kind": "gateway"}]}, "serve[0].kind", 'add "own_keys": ["serve"]'),
         ({"serve": [worker(kind="fastchat_workers")]}, "serve[0].kind", "Did you mean 'fastchat_worker'?"),
         ({"serve": [{"kind": ["mii"]}]}, "serve[0].kind", "list is not allowed"),
@@ -181,7 +182,7 @@ def test_a_serve_of_ansibles_that_cannot_be_read(tmp_path, variables, words):
 
 
 @pytest.mark.parametrize(
-    ("serve", "words"), [([CONTROLLER | {"prot": 1}], "serve[0].prot: unknown key"), ([VLLM], "unknown kind 'vllm'")]
+    ("serve", "words"), [([CONTROLLER | {"prot": 1}], "serve[0].prot: unknown key"), ([UNKNOWN], "unknown kind 'tgi'")]
 )
 def test_serve_after_data(tmp_path, serve, words):
     workspace = Workspace(tmp_path / "workspace")

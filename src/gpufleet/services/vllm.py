@@ -138,6 +138,7 @@ class Vllm(OpenAIEngine):
             if (context := footprint.context_within(bound)) is not None:
                 message = f"{self.name}: its cache holds about {context} of the model's {footprint.size.context} tokens"
                 more = "raise cache_tokens" if self.share_gpus else "give it more GPUs"
+                more = "raise that part of args" if self.given.cache_bytes or self.given.share else more
                 fix = f"For longer texts, {more}. --max-model-len in args makes a length certain."
                 yield PlanProblem("gpu.memory", f"{message}, so vLLM will shorten its context", fix)
 
