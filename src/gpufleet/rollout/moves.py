@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from gpufleet.agent.actions import release
+from gpufleet.agent.actions import claim, release
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.probe import services
 from gpufleet.agent.trials.readiness import LINES_READ
@@ -100,6 +100,8 @@ class Switch(Move):
         return False
 
     def preflight(self, remotes: Mapping[str, Remote]) -> None:
+        if self.snapshot.service_uid is None and any(one.spec.preflight_trials(one) for one in self.verified):
+            self.remote.run(claim.add_user, STOP_SECONDS)(self.layout)
         readiness.preflight(remotes, self.verified)
         self.health = readiness.health_or_failure(self.plan.services)
         self.release = self.deploy.release_for(self.name)

@@ -85,6 +85,12 @@ def holding(layout: Layout) -> Iterator[None]:
         yield
 
 
+def add_user(layout: Layout) -> None:
+    """For a trial that runs as the services' user, where no earlier step had anything to change."""
+    with holding(layout):
+        pass
+
+
 @contextmanager
 def changing(layout: Layout) -> Iterator[None]:
     """As `holding`, with an empty scratch folder."""
