@@ -74,11 +74,16 @@ class Service(Settings):
         for name, fix in RESERVED_VARIABLES.items():
             if name in self.env:
                 raise Invalid("gpufleet sets this variable", fix, key=f"env.{name}")
-        for given in (word.partition("=")[0] for word in self.args if word.startswith("--") and word != "--"):
+        for word in self.args:
             for flag, key in self.reserved_flags.items():
-                if flag.startswith(given):  # argparse accepts any unambiguous beginning
+                if self.means_flag(word, flag):
                     raise Invalid(f"gpufleet decides {flag}", f"Use {key}." if key else "Remove it.", key="args")
         return self
+
+    @classmethod
+    def means_flag(cls, word: str, flag: str) -> bool:
+        """Whether its program takes a word of `args` for that flag. argparse accepts any unambiguous beginning."""
+        return word.startswith("--") and word != "--" and flag.startswith(word.partition("=")[0])
 
     def verify(self, declared: DeclaredService) -> None:
         """Raise Invalid for settings that do not suit the host."""
