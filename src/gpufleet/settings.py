@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from gpufleet.agent.core.layout import MODELSCOPE
+from gpufleet.agent.scripts.hub import ONLY_GGUF
 from gpufleet.errors import suggest
 
 HUGGINGFACE = "huggingface"
@@ -170,6 +171,8 @@ class ModelRef:
     model: str
     revision: str
     source: str = HUGGINGFACE
+    gguf: str | None = None
+    """For a model in GGUF files: which of the repository's it is, or empty for the only one."""
 
     def verify(self) -> None:
         if not self.from_hub and self.source != HUGGINGFACE:
@@ -187,11 +190,19 @@ class ModelRef:
     @property
     def id(self) -> str:
         """What hosts and bundles know it by. One name may be two models on the two hubs."""
-        return self.model if self.source == HUGGINGFACE else f"{self.source}/{self.model}"
+        repository = self.model if self.source == HUGGINGFACE else f"{self.source}/{self.model}"
+        return f"{repository}:{self.choice}" if self.choice and self.from_hub else repository
+
+    @property
+    def choice(self) -> str:
+        return "" if self.gguf is None else self.gguf or ONLY_GGUF
 
     @property
     def label(self) -> str:
-        return f"{self.id}@{self.revision}" if self.from_hub else self.model
+        if self.from_hub:
+            return f"{self.id}@{self.revision}"
+        # One folder may hold a model in both formats.
+        return f"{self.model}:{self.choice}" if self.choice and not self.model.endswith(".gguf") else self.model
 
 
 class NamesModel(Settings):

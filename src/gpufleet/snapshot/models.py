@@ -1,5 +1,10 @@
 """A host's models and archives, as its probe found them."""
 
+from typing import Self
+
+from pydantic import model_validator
+
+from gpufleet.snapshot.gguf import Gguf, GgufFile, Unusable, read
 from gpufleet.snapshot.reading import Reading
 
 # How the error of a size begins, if its hub was asked.
@@ -10,6 +15,9 @@ class ModelSize(Reading):
     """What its config and its weights' headers tell. 0 stands for what they do not."""
 
     error: str | None = None
+    fault: str | None = None
+    """Why no engine can load these files. It is the `error` too."""
+    gguf_files: list[GgufFile] = []
     family: str | None = None
     task: str | None = None
     stored: int = 0
@@ -44,6 +52,24 @@ class ModelSize(Reading):
     """Numbers in the linear, convolving and state-space layers, however long the text is."""
     context: int = 0
 
+    @model_validator(mode="after")
+    def _from_gguf(self) -> Self:
+        found = read(tuple(self.gguf_files)) if self.gguf_files else None
+        if isinstance(found, Gguf):
+            self.family, self.task = found.architecture, found.task
+            self.stored, self.context = found.stored, found.context
+        elif isinstance(found, Unusable):
+            self.fault = str(found)
+        elif found:
+            self.error = str(found)
+        self.error = self.error or self.fault
+        return self
+
+    @property
+    def gguf(self) -> Gguf | None:
+        found = read(tuple(self.gguf_files)) if self.gguf_files else None
+        return found if isinstance(found, Gguf) else None
+
 
 class ModelState(Reading):
     fault: str | None
@@ -52,3 +78,8 @@ class ModelState(Reading):
     size: ModelSize | None = None
     commit: str | None = None
     """Of a hub model that the host has, or had."""
+
+    @model_validator(mode="after")
+    def _with_what_its_headers_show(self) -> Self:
+        self.fault = self.fault or (self.size.fault if self.size else None)
+        return self

@@ -2,7 +2,7 @@
 
 import os
 import urllib.request
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from gevent.pool import Pool
 
 from gpufleet.agent.actions import modelscope
 from gpufleet.agent.actions.models import as_stored
+from gpufleet.agent.core import trust
 from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.agent.core.layout import MODELSCOPE
-from gpufleet.agent.probe import model_size
+from gpufleet.agent.probe import gguf_files, model_size
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.fleet.host import FleetHost
@@ -30,6 +31,11 @@ Files = tuple[Mapping[str, int | None], model_size.Reader]
 """The sizes of a model's files, and a way to read them."""
 
 
+def _measure(model: ModelRef, files: Files, each: Callable[..., Iterable[Any]]) -> ModelSize:
+    found = gguf_files.measure(*files, model.choice, each) if model.choice else model_size.measure(*files, each)
+    return ModelSize.model_validate(found)
+
+
 @cache
 def _in_bundle(folder: Path, model: ModelRef) -> ModelSize:
     bundle = Bundle(folder)
@@ -37,7 +43,9 @@ def _in_bundle(folder: Path, model: ModelRef) -> ModelSize:
         manifest = bundle.manifest(model)
         if manifest is None:
             return ModelSize(error="the bundle lacks it")
-        return ModelSize(**model_size.of_files({file["path"]: bundle.path(file) for file in as_stored(manifest)}))
+        paths = {file["path"]: bundle.path(file) for file in as_stored(manifest)}
+        sizes = {name: path.stat().st_size for name, path in paths.items()}
+        return _measure(model, (sizes, lambda name, count: trust.read(paths[name], count)), map)
     except (OSError, UsageError):  # a deploy reports what is wrong with it
         return ModelSize(error="the bundle is damaged")
 
@@ -86,7 +94,7 @@ def _on_hub(model: ModelRef, commit: str | None, endpoint: str | None, token: st
     ask = _on_modelscope if model.source == MODELSCOPE else _on_huggingface
     try:
         with gevent.Timeout(HUB_SECONDS, TimeoutError(f"no answer within {HUB_SECONDS} s")):
-            return ModelSize(**model_size.measure(*ask(model, commit, endpoint, token), _at_once))
+            return _measure(model, ask(model, commit, endpoint, token), _at_once)
     except HostError as failure:
         return ModelSize(error=f"{NOT_TOLD}: {failure.message}. {failure.fix}".rstrip("."))
     except Exception as error:  # huggingface_hub's errors differ with its version and its HTTP library

@@ -47,7 +47,7 @@ def probe_arguments(fleet: Fleet, host: FleetHost) -> readings.Request:
         },
         "addresses": sorted(set(filter(None, addresses))),
         "models": {
-            ref.label: {"model": ref.id, "revision": ref.revision}
+            ref.label: {"model": ref.id, "revision": ref.revision, "gguf": bool(ref.choice)}
             for spec in specs
             for ref in spec.model_refs()
             if managed or not ref.from_hub

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple
 from ..core.common import SYSTEM_PATH, HostError, mask_credentials, run_script
 from ..core.disk import delete, sha256_file
 from ..core.layout import MODELSCOPE
+from ..scripts.hub import NoChoice, wanted
 from . import modelscope
 from .modelscope_download import download
 from .sources import Sources
@@ -27,6 +28,10 @@ class Client(NamedTuple):
     scratch: Path
 
 
+def _no_choice(model: str, reason: object) -> HostError:
+    return HostError(f"cannot download {model}: {reason}", "Correct `model`.")
+
+
 def _ask_huggingface(client: Client, model: str, revision: str, folder: Path | None) -> HubAnswer:
     assert client.python
     given: Mapping[str, str] = client.sources.env
@@ -34,11 +39,14 @@ def _ask_huggingface(client: Client, model: str, revision: str, folder: Path | N
     home = {"HF_TOKEN_PATH": given.get("HF_TOKEN_PATH", str(token_file)), "TMPDIR": str(client.scratch)}
     home["HF_HOME"] = str(folder / ".cache" if folder else client.scratch)
     env = {"PATH": SYSTEM_PATH, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONNOUSERSITE": "1", **given, **home}
-    arguments = {"model": model, "revision": revision, "folder": folder and str(folder)}
+    model, _, gguf = model.partition(":")
+    arguments = {"model": model, "revision": revision, "folder": folder and str(folder), "gguf": gguf}
     token = env.pop("HF_TOKEN", "")
     env.pop(modelscope.TOKEN, None)
     options = {"env": env, "cwd": Path("/"), "stdin": token, "doing": f"downloading {model}" if folder else ""}
     result = run_script(client.python, "hub", arguments, DOWNLOAD_SECONDS if folder else RESOLVE_SECONDS, **options)
+    if "no_choice" in result:
+        raise _no_choice(model, result["no_choice"])
     if "error" in result:
         error = result["error"].replace(token, "***") if token else result["error"]
         raise HostError(
@@ -50,7 +58,7 @@ def _ask_huggingface(client: Client, model: str, revision: str, folder: Path | N
 
 
 def _on_modelscope(client: Client, model: str) -> modelscope.Repository | None:
-    source, _, name = model.partition("/")
+    source, _, name = model.partition(":")[0].partition("/")
     is_theirs = source == MODELSCOPE and "/" in name
     return modelscope.Repository(name, client.sources.env, client.sources.opener.open) if is_theirs else None
 
@@ -69,7 +77,11 @@ def fetch(client: Client, model: str, revision: str, commit: str | None, folder:
     files: dict[str, Checksummed]
     if repository:
         listing = repository.listing(revision, commit)
-        commit, files = listing.commit, download(repository, listing, folder)
+        try:
+            names = wanted(list(listing.files), model.partition(":")[2])
+        except NoChoice as error:
+            raise _no_choice(repository.name, error) from None
+        commit, files = listing.commit, download(repository, listing, names, folder)
     else:
         answer = _ask_huggingface(client, model, commit or revision, folder)
         delete(folder / ".cache")

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..core.common import PROGRESS_SECONDS, human_size, mask_credentials, say
 from ..core.disk import delete, sha256_file
-from ..scripts.hub import wanted
 from .modelscope import CHECK_ROUTE, Listing, Repository
 from .store import ATTEMPTS, OWN_DISK
 
@@ -19,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class _Download:
-    def __init__(self, repository: Repository, listing: Listing, folder: Path) -> None:
+    def __init__(self, repository: Repository, listing: Listing, names: list[str], folder: Path) -> None:
         self.repository, self.listing, self.folder = repository, listing, folder
-        self.files = {path: listing.files[path] for path in wanted(list(listing.files))}
+        self.files = {path: listing.files[path] for path in names}
         self.parts = folder / ".cache"
         self.done, self.reported = 0, time.monotonic()
 
@@ -76,9 +75,9 @@ class _Download:
         delete(self.parts)
 
 
-def download(repository: Repository, listing: Listing, folder: Path) -> dict[str, Checksummed]:
-    """Fill `folder` with the files that torch needs, and return them."""
+def download(repository: Repository, listing: Listing, names: list[str], folder: Path) -> dict[str, Checksummed]:
+    """Fill `folder` with those files, and return them."""
     say(f"downloading {repository.name} from ModelScope")
-    job = _Download(repository, listing, folder)
+    job = _Download(repository, listing, names, folder)
     job.run()
     return {path: {"size": file.size, "sha256": file.sha256} for path, file in job.files.items()}

@@ -79,7 +79,9 @@ class Layout:
         if model.startswith("/"):
             return Path(model)
         # FastChat picks its adapter by the last part of the path, so that is the model's own name.
-        return self.models / model.replace("/", "--") / quote(revision, safe="") / model.rpartition("/")[2]
+        repository, _, gguf = model.partition(":")
+        home = repository.replace("/", "--") + f"@{quote(gguf, safe='')}" * bool(gguf)  # CIFS takes no colon
+        return self.models / home / quote(revision, safe="") / repository.rpartition("/")[2]
 
 
 def replica_name(entry: str, number: int) -> str:

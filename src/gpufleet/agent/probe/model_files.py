@@ -15,7 +15,8 @@ from ..core.layout import Layout
 from ..core.model_manifest import MANIFEST as MANIFEST
 from ..core.prefix import unreadable
 from ..core.users import NOBODY
-from . import model_size
+from ..scripts.hub import gguf_models, gguf_parts
+from . import gguf_files, model_size
 
 if TYPE_CHECKING:
     from ..protocol import readings
@@ -130,16 +131,45 @@ def inspect_download(layout: Layout, model: str, revision: str, deep: bool) -> r
     return {"fault": fault, "replace": bool(fault), "commit": commit}
 
 
-def inspect_model(layout: Layout, model: str, revision: str, deep: bool) -> readings.ModelState:
+def _gguf_paths(place: Path, downloaded: bool) -> dict[str, Path]:
+    """A model's files, by their names in its folder. Where `place` is one of them, the names are whole paths."""
+    if downloaded:
+        manifest = model_manifest.read(place.parent)
+        return {name: place / name for name in sorted(manifest["files"] if manifest else ())}
+    if not place.is_dir():
+        return {name: Path(name) for name in gguf_parts(str(place))}
+    with trust.entered(place) as entered:
+        models = gguf_models(os.listdir(entered))
+    if len(models) != 1:
+        raise HostError(
+            f"{place} has several models, so `model` must name one of these files: {', '.join(models)}"
+            if models
+            else f"{place} has no .gguf file"
+        )
+    return {name: place / name for name in gguf_parts(models[0])}
+
+
+def _inspect_gguf(layout: Layout, paths: dict[str, Path]) -> tuple[str | None, readings.ModelSize]:
+    for path in (path for path in paths.values() if not path.is_file()):
+        raise HostError(f"{path} is {'a broken link, or no regular file' if os.path.lexists(path) else 'missing'}")
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    size = gguf_files.of_parts(sizes, lambda name, count: trust.read(paths[name], count))
+    return _denied(layout.user, list(paths.values())), size
+
+
+def inspect_model(layout: Layout, model: str, revision: str, deep: bool, gguf: bool = False) -> readings.ModelState:
     folder = layout.model(model, revision)
     found: readings.ModelState = {"fault": None, "replace": False}
     try:
         if not model.startswith("/"):
             found = inspect_download(layout, model, revision, deep)
-        elif not folder.is_dir():
-            found["fault"] = f"{folder} is missing"
+        elif not (folder.is_dir() or gguf):
+            found["fault"] = f"{folder} is {'no folder' if folder.exists() else 'missing'}"
         if found["fault"]:
             return found
+        if gguf:
+            fault, size = _inspect_gguf(layout, _gguf_paths(folder, downloaded=not model.startswith("/")))
+            return {**found, "fault": fault, "size": size}
         with trust.entered(folder) as entered:
             names = [name for name in os.listdir(entered) if not name.startswith(".")]
         files = {name: folder / name for name in names if (folder / name).is_file()}

@@ -32,7 +32,6 @@ from .stacks import current_stack, other_stacks
 if TYPE_CHECKING:
     from ..protocol import readings
     from ..protocol.releases import Secrets
-    from ..protocol.stacks import ModelName
 
 # What -march=native depends on. The other flags come and go with kernel and microcode updates.
 _INSTRUCTION_SET = "avx amx sse ssse fma bmi f16c aes vaes sha gfni adx movbe popcnt pclmul vpclmul"
@@ -116,7 +115,7 @@ def _read(parts: readings.Parts, timeout: float) -> tuple[dict[str, Any], dict[s
 def snapshot(
     settings: readings.Settings,
     addresses: list[str],
-    models: dict[str, ModelName],
+    models: dict[str, readings.ProbedModel],
     archives: list[str],
     secrets: Secrets,
     deep: bool,

@@ -25,10 +25,14 @@ class Settings(TypedDict):
     local: bool
 
 
+class ProbedModel(ModelName):
+    gguf: NotRequired[bool]
+
+
 class Request(TypedDict):
     settings: Settings
     addresses: list[str]
-    models: dict[str, ModelName]
+    models: dict[str, ProbedModel]
     """By label."""
     archives: list[str]
     secrets: Secrets
@@ -196,8 +200,17 @@ class KernelModule(TypedDict):
 # Models
 
 
+class GgufFile(TypedDict):
+    name: str
+    size: int | None
+    header_size: int
+    header: str
+
+
 class ModelSize(TypedDict, total=False):
     error: str
+    fault: str
+    gguf_files: list[GgufFile]
     family: str | None
     task: str | None
     stored: int
