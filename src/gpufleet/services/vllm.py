@@ -179,7 +179,9 @@ class Vllm(OpenAIEngine):
 
     def _environment(self, planned: PlannedService) -> dict[str, str]:
         compilers = {"CC": f"{planned.stack}/bin/gcc", "CXX": f"{planned.stack}/bin/g++"}
-        return gpu_variables(planned.gpus) | OFFLINE | self._network(planned) | compilers
+        # vLLM takes an empty list for GPUs that are yet to be assigned.
+        gpus = gpu_variables(planned.gpus) if planned.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
+        return gpus | OFFLINE | self._network(planned) | compilers
 
     def process(self, planned: PlannedService) -> Process:
         own = {

@@ -4,6 +4,7 @@ Its engine and its workers outlive a killed API server, and keep their GPUs. The
 this cannot clear, because it was killed itself, it clears at its next start.
 """
 
+import ctypes
 import os
 import shutil
 import signal
@@ -74,11 +75,25 @@ def clear(segments: Segments) -> None:
     (WORK / "tmp").mkdir(mode=0o700, exist_ok=True)
 
 
-def environment() -> dict[str, str]:
-    def extended(name: str, folder: Path) -> dict[str, str]:
-        return {name: os.pathsep.join(filter(None, [os.environ.get(name), str(folder)]))}
+def linkable_libcuda() -> Path:
+    """Kernels are linked to the driver's library. The stack's linker looks in no folder of the host's."""
+    folder = WORK / "tmp/lib"
+    folder.mkdir(exist_ok=True)
+    with suppress(OSError, StopIteration):  # without a driver it builds none
+        ctypes.CDLL("libcuda.so.1")
+        mapped = (Path(one.path) for one in psutil.Process().memory_maps())
+        loaded = next(path for path in mapped if path.name.startswith("libcuda.so"))
+        for name in ("libcuda.so", "libcuda.so.1"):
+            (folder / name).symlink_to(loaded)
+    return folder
 
-    return {**os.environ, **extended("PYTHONPATH", Path(__file__).parent)}
+
+def environment() -> dict[str, str]:
+    """The service's `env` may have set these too."""
+    libcuda = str(linkable_libcuda())
+    added = {"PYTHONPATH": str(Path(__file__).parent), "LIBRARY_PATH": libcuda}
+    paths = {name: ":".join(filter(None, [os.getenv(name), folder])) for name, folder in added.items()}
+    return {"TRITON_LIBCUDA_PATH": libcuda, **os.environ, **paths}
 
 
 def main() -> int:
