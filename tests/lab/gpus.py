@@ -48,7 +48,7 @@ def without_gpu(text, index):
 
 def build_cuda(folder):
     require(shutil.which("cc"), "a C compiler, to build the simulated driver")
-    run("cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", DRIVER / "cuda.c")
+    run("cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", DRIVER / "cuda.c")
 
 
 def build_driver(folder):

@@ -17,7 +17,9 @@ def double(values):
 
 
 source = Path(driver.__file__).with_name("driver.c")
-build._build("utils", str(source), os.environ["TMPDIR"], driver.library_dirs(), driver.include_dirs, driver.libraries, [])
+build._build(
+    "utils", str(source), os.environ["TMPDIR"], driver.library_dirs(), driver.include_dirs, driver.libraries, []
+)
 kernel = triton.compile(triton.compiler.ASTSource(double, {"values": "*fp32"}), GPUTarget("cuda", 90, 32))
 assert kernel.asm["cubin"].startswith(b"\x7fELF")
 

@@ -1,6 +1,6 @@
 /* As much of libcuda as starts and lists GPUs. Error codes and texts are those of cuda.h.
  *
- *   cc -shared -fPIC -o libcuda.so.1 cuda.c
+ *   cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1 cuda.c
  */
 #include "machine.h"
 
