@@ -146,7 +146,7 @@ def after_deploy(plan):
     found = {"driver": driver, "services": services, "listeners": listeners, "release": plan.release}
     found |= {"stack": stacks.pop(plan.release["stack"], None), "stacks": stacks}
     found |= {"built_stacks": list(plan.stacks), "models": models, "firewall": plan.firewall}
-    found |= {"history": {"good": plan.release["id"]}}
+    found |= {"history": {"good": plan.release["id"]}, "placements": plan.placements}
     return Snapshot.model_validate(plan.snapshot.model_dump() | found)
 
 

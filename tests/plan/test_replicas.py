@@ -1,0 +1,219 @@
+"""fleet_replicas: where replicas go, and that they stay there."""
+
+import random
+
+import pytest
+
+from gpufleet.fleet.fleet import InventoryError
+from gpufleet.plan.batches import Schedule
+from gpufleet.report.plan import plan_text
+from gpufleet.snapshot.hardware import GpuProcess
+from gpufleet.snapshot.records import Acceptance
+from tests.fakes import driver, flag, fleet_of, sized
+from tests.plan.replicated import CHAT, Replicated
+
+
+@pytest.mark.parametrize(
+    ("count", "where"),
+    [(1, "a:chat"), (3, "a:chat b:chat c:chat"), (5, "a:chat a:chat-2 b:chat b:chat-2 c:chat")],
+)
+def test_they_spread_over_hosts_first_and_a_second_deploy_changes_nothing(count, where):
+    fleet = Replicated(fleet_replicas=count)
+    assert fleet.where() == where
+    assert (fleet.deploy().where(), fleet.steps(), fleet.faults()) == (where, {}, [])
+    assert f"of {count} replica" in fleet.said("service.replicas")
+
+
+def test_a_hosts_replicas_have_their_own_gpus_and_ports_and_the_same_names():
+    first, second = Replicated("a", gpus=4, fleet_replicas=2, gpu_count=2).plan()["a"].services
+    assert [[gpu.index for gpu in one.gpus] for one in (first, second)] == [[0, 1], [2, 3]]
+    assert flag(first, "--port") != flag(second, "--port")
+    assert first.spec.served_names(True) == second.spec.served_names(True) == ["chat", "model"]
+
+
+def test_a_host_with_none_gets_no_stack_and_no_model():
+    fleet = Replicated(fleet_replicas=1)
+    fleet.snapshots["b"].models["org/model@main"].replace = True
+    assert fleet.shown("b")["stacks"] == []
+    assert fleet.steps()["b"] == ["record where the replicas of chat are", "write a new release, and restart nothing"]
+
+
+def test_they_go_only_where_the_model_fits_and_plan_says_why():
+    fleet = Replicated("", fleet_replicas=2)
+    fleet.add("small", driver([0], total_mib=8192))
+    fleet.add("busy", driver([39000]))
+    fleet.add("old", driver([0], version="470.57.02"))
+    fleet.add("full", driver([0]), disks=[{"path": "/opt/gpufleet", "free": 10**9, "device": 1}] * 2)
+    fleet.add("refused", driver([0]), acceptance=Acceptance(state="refused"))
+    for name in ("good", "fine", "spare"):
+        fleet.add(name, driver([0]))
+    assert fleet.where() == "good:chat fine:chat"
+    text = "\n".join(line.plain for line in plan_text({name: fleet.shown(name) for name in fleet.hosts}))
+    for reason in ("chat needs about 1", "no free, healthy GPU", "470.57.02", "is free", "onboarding", "enough on other"):
+        assert any(line.startswith("  chat: none of 2 replicas (") and reason in line for line in text.splitlines())
+    assert not any(fleet.refusal(name) for name in fleet.hosts if name != "refused")
+
+
+def test_a_model_that_one_host_has_is_sized_for_all():
+    fleet = Replicated("", fleet_replicas=1)
+    fleet.add("small", driver([0], total_mib=8192), models={"org/model@main": {"fault": "absent", "replace": True}})
+    fleet.add("big", driver([0]))
+    assert fleet.where() == "big:chat"
+
+
+def test_on_cpus_the_weights_must_fit_the_memory():
+    fleet = Replicated("ab", kind="llamacpp", fleet_replicas=3)
+    for name, total in (("a", 20e9), ("b", 30e9)):
+        fleet.hosts[name]["device"] = "cpu"
+        fleet.snapshots[name].resources.memory.total = int(total)
+        fleet.snapshots[name].models = {
+            ref.label: fleet.snapshots[name].models["org/model@main"]
+            for ref in fleet_of(fleet.hosts).services[name][0].spec.model_refs()
+        }
+    assert fleet.where() == "a:chat b:chat b:chat-2"
+
+
+def test_too_little_room_is_refused_everywhere_with_a_table_and_is_one_failure():
+    fleet = Replicated(edge=True, gpus=1, fleet_replicas=3).deploy()
+    fleet.add("d", driver([0], total_mib=8192))
+    fleet.entry["fleet_replicas"] = 5
+    assert fleet.refusal("edge") == fleet.refusal("d") == fleet.refusal("b", ["b"])
+    lines = fleet.refusal("a").splitlines()
+    assert lines[:3] == [
+        "there is room for 3 of the 5 replicas of chat",
+        "  HOSTS    REPLICAS  WHY NO MORE",
+        "  a, b, c  1         there is no free, healthy GPU",
+    ]
+    assert lines[3].startswith("  d        0         chat needs about")
+    assert fleet.faults() == [("a", "service.replicas")]
+    assert fleet.faults(limit=["c"]) == [("c", "service.replicas")]
+    for name in "abcd":
+        fleet.hosts[name]["ignore_checks"] = ["service.replicas"]
+    assert (fleet.refusal("a"), fleet.refusal("edge")) == ("", "")
+    assert "room for 3 of the 5" in fleet.shown("a")["notes"][0]["message"]
+
+
+@pytest.mark.parametrize("key", [{"port": 9000}, {"gpus": [0]}])
+def test_a_fixed_port_or_gpu_allows_one_a_host(key):
+    assert f"with {next(iter(key))}, a host has only one" in Replicated("ab", fleet_replicas=3, **key).refusal("a")
+
+
+def test_nothing_moves_for_a_new_host_or_another_order():
+    fleet = Replicated("bc", fleet_replicas=3).deploy()
+    fleet.add("a", driver([0] * 8))
+    fleet.hosts = dict(reversed(fleet.hosts.items()))
+    assert fleet.where() == "c:chat b:chat b:chat-2"
+    fleet.entry["fleet_replicas"] = 4
+    fleet.deploy().entry["fleet_replicas"] = 3
+    assert fleet.where() == "a:chat c:chat b:chat"
+    assert "remove chat-2: it is a replica too many here" in fleet.steps()["b"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_hosts_deployed_one_by_one_in_any_order_end_as_the_whole_plan_said(seed):
+    chance, fleet = random.Random(seed), Replicated("", fleet_replicas=4)
+    for name in "abcde":
+        fleet.add(name, driver([0] * chance.choice([2, 3, 4])))
+    for name in "cde":
+        fleet.hosts[name]["serve"] = [fleet.entry, CHAT | {"name": "big", "gpu_count": 2, "fleet_replicas": 2}]
+    whole = fleet.where()
+    for name in chance.sample("abcde", 5):
+        assert fleet.shown(name, [name]) == fleet.shown(name)
+        assert fleet.deploy([name]).where() == whole
+    assert fleet.steps() == {}
+
+
+@pytest.mark.parametrize("silent", ["a", "c"])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_silent_host_moves_nothing_and_is_the_only_one_blamed(silent, count):
+    fleet = Replicated(fleet_replicas=count).deploy()
+    before = fleet.where()
+    del fleet.snapshots[silent]
+    assert (fleet.where(), fleet.steps(), fleet.faults()) == (before, {}, [(silent, "host.reachable")])
+
+
+def test_more_replicas_go_to_hosts_that_answer_and_fewer_keep_those():
+    fleet = Replicated("abcd", fleet_replicas=2).deploy()
+    away = {name: fleet.snapshots.pop(name) for name in "ac"}
+    fleet.entry["fleet_replicas"] = 3
+    assert fleet.deploy().where() == "a:chat b:chat d:chat"
+    fleet.entry["fleet_replicas"] = 2
+    assert fleet.deploy().where() == "b:chat d:chat"
+    fleet.snapshots |= away
+    assert fleet.where() == "b:chat d:chat"
+
+
+def test_a_fault_of_its_host_moves_no_replica_but_outgrowing_the_host_does():
+    fleet = Replicated("", fleet_replicas=1)
+    fleet.add("a", driver([0]))
+    fleet.add("b", driver([0, 0], total_mib=81920))
+    fleet.deploy()
+    gpu = fleet.snapshots["a"].driver.gpus[0]
+    gpu.error = "it has fallen off the bus"
+    assert fleet.where() == "a:chat"
+    gpu.error, gpu.used_mib, gpu.processes = None, 39000, [GpuProcess(pid=5, mib=39000, lineage=[5], name="train")]
+    fleet.stop("a", "chat")
+    assert fleet.where() == "a:chat"
+    gpu.used_mib, gpu.processes = 0, []
+    for name in "ab":
+        fleet.snapshots[name].models["org/model@main"].size.parameters = 30 * 10**9
+    assert fleet.where() == "b:chat"
+
+
+def order(fleet, names):
+    schedule, batches = Schedule(fleet.plan(), list(names)), []
+    for _, batch in schedule.batches(list(names)):
+        schedule.record(batch, [])
+        batches.append("+".join(batch))
+    return batches
+
+
+def test_maintenance_brings_a_replica_up_elsewhere_and_its_end_moves_nothing():
+    fleet = Replicated(edge=True, fleet_replicas=2).deploy()
+    fleet.hosts["a"]["maintenance"] = True
+    assert (fleet.where(), fleet.plan()["a"].successors) == ("b:chat c:chat", {"c"})
+    assert order(fleet, ["edge", "c"]) == ["c", "edge"]
+    assert "--limit edge,c" in fleet.refusal("edge", ["edge"])
+    fleet.deploy().hosts["a"]["maintenance"] = False
+    assert (fleet.where(), list(fleet.steps())) == ("b:chat c:chat", ["a"])
+
+
+def test_a_host_loses_its_replica_last_and_not_under_a_limit_that_leaves_its_successor_out():
+    fleet = Replicated("", edge=True, fleet_replicas=1)
+    fleet.add("a", driver([0]))
+    fleet.add("b", driver([0, 0]))
+    fleet.deploy().entry["gpu_count"] = 2
+    assert order(fleet, ["edge", "a", "b"]) == ["b", "edge", "a"]
+    assert "--limit edge,a,b" in fleet.refusal("a", ["a"])
+    assert "--limit edge,a" in fleet.deploy(["b"]).refusal("a", ["a"])
+    assert fleet.deploy(["edge"]).refusal("a", ["a"]) == ""
+
+
+def test_a_replica_that_moves_keeps_its_commit():
+    fleet = Replicated("", fleet_replicas=1)
+    fleet.add("a", driver([0]))
+    fleet.deploy().entry["gpu_count"] = 2
+    fleet.add("b", driver([0, 0]), models={"org/model@main": sized()["org/model@main"] | {"replace": True}})
+    assert [pin.commit for pin in fleet.plan()["b"].services[0].pins.values()] == ["a" * 40]
+
+
+def test_an_onboarding_has_a_stack_to_try_the_gpus_with_and_is_not_refused_for_a_shortage():
+    fleet = Replicated("a", gpus=1, fleet_replicas=1).deploy()
+    fleet.add("new", driver([0]), acceptance=Acceptance(state="pending"), lease={"ours": True})
+    assert (fleet.where(), fleet.plan()["new"].torch_stack.lock.kinds) == ("a:chat", ["vllm"])
+    fleet.entry["fleet_replicas"] = 3
+    assert (fleet.where(), fleet.plan()["new"].shortages) == ("a:chat new:chat", [])
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        ({"serve": [CHAT | {"fleet_replicas": 3}]}, r"b: serve\[0\].fleet_replicas: chat has another fleet_replicas on a"),
+        ({"serve": [CHAT | {"fleet_replicas": 0}]}, r"b: serve\[0\].fleet_replicas"),
+        ({"serve": [CHAT | {"fleet_replicas": 2}, CHAT | {"name": "chat-2"}]}, "the name of a further replica of chat"),
+        ({"serve": [CHAT | {"fleet_replicas": 2}], "managed": False}, "places nothing on an unmanaged host"),
+    ],
+)
+def test_mistakes(other, said):
+    with pytest.raises(InventoryError, match=said):
+        fleet_of({"a": {"serve": [CHAT | {"fleet_replicas": 2}]}, "b": other})
