@@ -10,15 +10,15 @@ GATEWAY = {"device": "cpu", "serve": [{"kind": "gateway"}]}
 
 
 class Replicated(FakeFleet):
-    """Each host named by a letter has `gpus` A100s. Nothing is deployed at first."""
+    """Each host named by a letter has `cards` A100s. Nothing is deployed at first."""
 
-    def __init__(self, letters="abc", gpus=2, edge=False, **entry):
+    def __init__(self, letters="abc", cards=2, edge=False, **entry):
         super().__init__({})
         self.entry, self.drivers = CHAT | entry, {}
         if edge:
             self.hosts["edge"], self.snapshots["edge"] = dict(GATEWAY), bare(200)
         for name in letters:
-            self.add(name, driver([0] * gpus))
+            self.add(name, driver([0] * cards))
 
     def add(self, name, gpus, **snapshot):
         number = len(self.hosts) + 1

@@ -25,7 +25,7 @@ def test_they_spread_over_hosts_first_and_a_second_deploy_changes_nothing(count,
 
 
 def test_a_hosts_replicas_have_their_own_gpus_and_ports_and_the_same_names():
-    first, second = Replicated("a", gpus=4, fleet_replicas=2, gpu_count=2).plan()["a"].services
+    first, second = Replicated("a", cards=4, fleet_replicas=2, gpu_count=2).plan()["a"].services
     assert [[gpu.index for gpu in one.gpus] for one in (first, second)] == [[0, 1], [2, 3]]
     assert flag(first, "--port") != flag(second, "--port")
     assert first.spec.served_names(True) == second.spec.served_names(True) == ["chat", "model"]
@@ -49,7 +49,14 @@ def test_they_go_only_where_the_model_fits_and_plan_says_why():
         fleet.add(name, driver([0]))
     assert fleet.where() == "good:chat fine:chat"
     text = "\n".join(line.plain for line in plan_text({name: fleet.shown(name) for name in fleet.hosts}))
-    for reason in ("chat needs about 1", "no free, healthy GPU", "470.57.02", "is free", "onboarding", "enough on other"):
+    for reason in (
+        "chat needs about 1",
+        "no free, healthy GPU",
+        "470.57.02",
+        "is free",
+        "onboarding",
+        "enough on other",
+    ):
         assert any(line.startswith("  chat: none of 2 replicas (") and reason in line for line in text.splitlines())
     assert not any(fleet.refusal(name) for name in fleet.hosts if name != "refused")
 
@@ -74,7 +81,7 @@ def test_on_cpus_the_weights_must_fit_the_memory():
 
 
 def test_too_little_room_is_refused_everywhere_with_a_table_and_is_one_failure():
-    fleet = Replicated(edge=True, gpus=1, fleet_replicas=3).deploy()
+    fleet = Replicated(edge=True, cards=1, fleet_replicas=3).deploy()
     fleet.add("d", driver([0], total_mib=8192))
     fleet.entry["fleet_replicas"] = 5
     assert fleet.refusal("edge") == fleet.refusal("d") == fleet.refusal("b", ["b"])
@@ -198,7 +205,7 @@ def test_a_replica_that_moves_keeps_its_commit():
 
 
 def test_an_onboarding_has_a_stack_to_try_the_gpus_with_and_is_not_refused_for_a_shortage():
-    fleet = Replicated("a", gpus=1, fleet_replicas=1).deploy()
+    fleet = Replicated("a", cards=1, fleet_replicas=1).deploy()
     fleet.add("new", driver([0]), acceptance=Acceptance(state="pending"), lease={"ours": True})
     assert (fleet.where(), fleet.plan()["new"].torch_stack.lock.kinds) == ("a:chat", ["vllm"])
     fleet.entry["fleet_replicas"] = 3
@@ -208,7 +215,10 @@ def test_an_onboarding_has_a_stack_to_try_the_gpus_with_and_is_not_refused_for_a
 @pytest.mark.parametrize(
     ("other", "said"),
     [
-        ({"serve": [CHAT | {"fleet_replicas": 3}]}, r"b: serve\[0\].fleet_replicas: chat has another fleet_replicas on a"),
+        (
+            {"serve": [CHAT | {"fleet_replicas": 3}]},
+            r"b: serve\[0\].fleet_replicas: chat has another fleet_replicas on a",
+        ),
         ({"serve": [CHAT | {"fleet_replicas": 0}]}, r"b: serve\[0\].fleet_replicas"),
         ({"serve": [CHAT | {"fleet_replicas": 2}, CHAT | {"name": "chat-2"}]}, "the name of a further replica of chat"),
         ({"serve": [CHAT | {"fleet_replicas": 2}], "managed": False}, "places nothing on an unmanaged host"),

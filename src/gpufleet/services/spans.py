@@ -95,6 +95,9 @@ class Follower(GpuService):
     def memory_settings(self, planned: PlannedService) -> object:
         return self.engine.memory_settings(planned)
 
+    def memory_bound(self, planned: PlannedService, need: Need, room: list[int]) -> int | None:
+        return self.engine.memory_bound(planned, need, room)
+
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
         return self.engine.preflight_trials(planned)
 

@@ -24,7 +24,7 @@ from gpufleet.services.base import (
 )
 from gpufleet.services.memory import Need, gib, mib
 from gpufleet.services.obstacles import Obstacle
-from gpufleet.services.openai import OpenAIEngine
+from gpufleet.services.spans import Follower, Spanning
 from gpufleet.services.vllm_flags import Given
 from gpufleet.services.vllm_loading import of_quantization, unsplittable
 from gpufleet.services.vllm_memory import BF16, CONTEXT_MIB, Footprint
@@ -45,8 +45,14 @@ OFFLINE = {
 }
 
 
-class Vllm(OpenAIEngine):
+class VllmFollower(Follower):
     kind = "vllm"
+    default_port = 8100
+
+
+class Vllm(Spanning):
+    kind = "vllm"
+    follower = VllmFollower
     default_port = 8100
     generate_check = "vllm.generate"
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
@@ -74,13 +80,15 @@ class Vllm(OpenAIEngine):
     # What the plan can tell
 
     def _footprint(self, planned: PlannedService, gpus: list[Gpu]) -> Footprint:
-        return Footprint(self.size(planned), self.given, gpus, self.ranks, self.cache_tokens)
+        return Footprint(self.size(planned), self.given, gpus, self.ranks, self.cache_tokens, self.span)
 
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
         return self._footprint(planned, gpus).need()
 
     def memory_settings(self, planned: PlannedService) -> object:
-        return self.model_dump(include={"model", "revision", "cache_tokens", "share_gpus"}) | asdict(self.given)
+        return self.model_dump(include={"model", "revision", "cache_tokens", "share_gpus", "span_hosts"}) | asdict(
+            self.given
+        )
 
     def memory_bound(self, planned: PlannedService, need: Need, room: list[int]) -> int:
         return self._footprint(planned, planned.gpus).bound(min(room), self.share_gpus)
@@ -145,7 +153,15 @@ class Vllm(OpenAIEngine):
     # Its process
 
     def _parallel_flags(self, planned: PlannedService) -> list[str]:
-        return ["--tensor-parallel-size", str(self.ranks)]
+        """Layers are dealt among hosts, since that sends the least between them."""
+        flags = ["--tensor-parallel-size", str(self.ranks)]
+        if planned.members:
+            head, rank, hosts = planned.members[0], planned.members.index(planned), str(self.span)
+            flags += ["--pipeline-parallel-size", hosts, "--distributed-executor-backend", "mp", "--nnodes", hosts]
+            flags += ["--master-addr", head.link.ip if head.link else "?"]
+            flags += ["--master-port", str(head.ports["master_port"]), "--node-rank", str(rank)]
+            flags += ["--headless"] * bool(rank)
+        return flags
 
     def _memory_flags(self, planned: PlannedService) -> list[str]:
         """With `auto`, vLLM shortens a context that its cache cannot hold, and does not refuse to start."""
@@ -175,7 +191,10 @@ class Vllm(OpenAIEngine):
 
     def _network(self, planned: PlannedService) -> dict[str, str]:
         """Its ranks would listen on the host's public address, which it finds by a route to a public DNS server."""
-        return {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        ip, interface = (planned.link.ip, planned.link.interface or "?") if planned.link else (LOOPBACK, "lo")
+        # NCCL takes a bare name as the beginning of names: eth1 would be eth10 too.
+        exact = f"={interface}" if planned.link else interface
+        return {"VLLM_HOST_IP": ip, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact}
 
     def _environment(self, planned: PlannedService) -> dict[str, str]:
         compilers = {"CC": f"{planned.stack}/bin/gcc", "CXX": f"{planned.stack}/bin/g++"}

@@ -33,6 +33,8 @@ class Footprint:
     gpus: list[Gpu]
     ranks: int
     cache_tokens: int | None
+    stages: int = 1
+    """How many hosts share its layers."""
 
     @property
     def tokens(self) -> int:
@@ -53,7 +55,7 @@ class Footprint:
         return Storage(weight_bytes, cache_bytes, size.cached_values * copies, size.windowed_values * copies)
 
     def cache_mib(self, tokens: int) -> int:
-        return mib(cached(self.size, self.storage, tokens) * self.storage.cache_bytes / self.ranks)
+        return mib(cached(self.size, self.storage, tokens) * self.storage.cache_bytes / (self.ranks * self.stages))
 
     @property
     def _working_mib(self) -> int:
@@ -66,7 +68,7 @@ class Footprint:
             self.size,
             self.storage,
             len(self.gpus),
-            split=self.ranks,
+            split=self.ranks * self.stages,
             tokens=self.tokens,
             advice=advice,
             headroom=CONTEXT_MIB + self._working_mib,

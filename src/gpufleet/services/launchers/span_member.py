@@ -121,16 +121,20 @@ class Member:
             (one["failed"] for one in states if one.get("failed") and one.get("run") == self.state["run"]), None
         )
 
-    def end_engine(self, patience: float) -> None:
+    def end_engine(self) -> None:
         """With all its workers, which outlive an engine that is killed."""
         if engine := self.engine:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(engine.pid, signal.SIGTERM)
-                engine.wait(patience)
+                engine.wait(STOP_SECONDS)
             with suppress(ProcessLookupError):
                 os.killpg(engine.pid, signal.SIGKILL)
             engine.wait()
             self.engine = None
+
+    def leave(self) -> None:
+        self.state["run"] = None  # first, so that the others do not take its engine's end for a failure
+        self.end_engine()
 
     def run(self) -> None:
         for peer in self.peers:
@@ -142,11 +146,11 @@ class Member:
                 time.sleep(POLL_SECONDS / 4)
             if failure:  # all exit, so that each host's service manager counts it, and a deploy gives up early
                 self.state["failed"] = failure
-                self.end_engine(CALL_SECONDS)
+                self.end_engine()
                 time.sleep(3 * POLL_SECONDS)
                 sys.exit(f"gpufleet: {failure}")
             say(f"stopping the engine, since {missing}")
-            self.end_engine(CALL_SECONDS)
+            self.leave()
 
 
 def listen(member: Member) -> None:
@@ -187,8 +191,7 @@ def main() -> None:
     try:
         member.run()
     finally:
-        member.state["run"] = None  # first, so that the others do not take its end for a failure
-        member.end_engine(STOP_SECONDS)
+        member.leave()
 
 
 if __name__ == "__main__":

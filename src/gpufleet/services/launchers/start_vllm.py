@@ -25,8 +25,9 @@ STOP_SECONDS, KILL_SECONDS = 15, 10
 
 def family() -> list[psutil.Process]:
     """By the variable that they inherit, since they may have lost their parent."""
+    own = {os.getpid(), os.getppid()}  # its parent may be the launcher that ties it to other hosts
     everyone = psutil.process_iter(["environ"])
-    return [one for one in everyone if (one.info["environ"] or {}).get(OWNER) == str(WORK) and one.pid != os.getpid()]
+    return [one for one in everyone if (one.info["environ"] or {}).get(OWNER) == str(WORK) and one.pid not in own]
 
 
 class Segments:
