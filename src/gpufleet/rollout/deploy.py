@@ -122,6 +122,8 @@ class Deploy:
             plan = make_plan(self.fleet, self._snapshots | {name: sized}, self._replicas, spreads)[name]
             for problem in plan.problems:
                 raise HostError(problem.message, f"{problem.fix} No service was touched.")
+            for service in self.plan[name].services:  # its task decides how it is tried
+                service.sizes = {ref: sized.size_of(ref) for ref in service.sizes}
         if plan.release is None:
             raise Unfit(plan.problems)
         return plan.release

@@ -103,8 +103,8 @@ class Switch(Move):
         if self.snapshot.service_uid is None and any(one.spec.preflight_trials(one) for one in self.verified):
             self.remote.run(claim.add_user, STOP_SECONDS)(self.layout)
         readiness.preflight(remotes, self.verified)
-        self.health = readiness.health_or_failure(self.plan.services)
         self.release = self.deploy.release_for(self.name)
+        self.health = readiness.health_or_failure(self.plan.services)
         if self.plan.partners:
             members = [service.name for service in self.services if service.members]
             self.remote.call(release.await_partners, LOG_SECONDS)(self.layout, members)

@@ -126,7 +126,7 @@ def learn_sizes(
 ) -> None:
     """Fill in the snapshots. What cannot be learnt has `error`. `replicas` tell the commits.
 
-    Without `for_cpus` the hub is asked only for hosts with GPUs, since the others have no fit to wait for.
+    Without `for_cpus` the hub is asked only where the answer can spare a download: for a fit, or a choice of GGUF.
     """
     asked: dict[tuple[Any, ...], Any] = {}
     waiting = []
@@ -139,7 +139,7 @@ def learn_sizes(
             state = snapshot.models.get(model.label)
             if state and state.replace and host.settings.bundle:
                 state.size = _in_bundle(in_workspace(fleet.workspace, host.settings.bundle), model)
-            elif state and state.replace and (has_gpus or for_cpus or host.placed_entries):
+            elif state and state.replace and (has_gpus or for_cpus or host.placed_entries or model.choice):
                 key = (model, _pinned(model, [snapshot, *replicas.values()]), *_access(fleet, host, model))
                 if key not in asked:
                     asked[key] = gevent.spawn(_on_hub, *key)
