@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpufleet.agent.core.common import human_size
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.fit import fit_on, is_loaded, memory_limit
@@ -38,6 +39,16 @@ def _size_up(plan: HostPlan, occupancy: Occupancy) -> Iterator[PlanProblem]:
             plan.notes.append(PlanProblem("gpu.ids", message, "Free it, or change gpus."))
 
 
+def _ram_problems(plan: HostPlan, snapshot: Snapshot) -> Iterator[PlanProblem]:
+    """Against all its memory: what is free would count the services that are about to be replaced."""
+    needs = {service.name: need for service in plan.services if (need := service.spec.ram_need(service))}
+    total = snapshot.resources.memory.total if snapshot.resources else None
+    if total and sum(needs.values()) > total and "host.memory" not in plan.host.settings.ignore_checks:
+        each = " and ".join(f"{name} needs {human_size(need)}" for name, need in needs.items())
+        fix = 'Take a smaller model or fewer cache_tokens. To try all the same, add "host.memory" to ignore_checks.'
+        yield PlanProblem("host.memory", f"{each} of RAM, and the host has {human_size(total)}", fix)
+
+
 def _stacks_to_try_with(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     """An onboarding's deep checks need the stack of a replica, also on a host that gets none yet."""
     if not plan.stacks and snapshot.acceptance and snapshot.acceptance.state != "accepted":
@@ -67,4 +78,4 @@ def equip(fleet: Fleet, plan: HostPlan, snapshot: Snapshot) -> None:
     if not problems:
         problems += judge_loading(plan, occupancy, fleet.locks.values())
     if not problems:
-        problems += _size_up(plan, occupancy)
+        problems += [*_size_up(plan, occupancy), *_ram_problems(plan, snapshot)]

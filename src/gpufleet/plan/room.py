@@ -17,7 +17,7 @@ from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.models import ModelSize
 
 # What another host may well not have against a replica.
-MISFITS = ("gpu.ids", "gpu.memory", "gpu.arch", "model.loadable")
+MISFITS = ("gpu.ids", "gpu.memory", "gpu.arch", "model.loadable", "host.memory")
 
 
 def known_sizes(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> dict[ModelRef, ModelSize]:

@@ -174,6 +174,10 @@ class Service(Settings):
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
         return Need.of_unknown_size(len(gpus), "gpufleet has no estimate for its kind")
 
+    def ram_need(self, planned: PlannedService) -> int:
+        """The bytes of the host's own memory that its models take for as long as it runs. 0 where that is not known."""
+        return 0
+
     def memory_settings(self, planned: PlannedService) -> object:
         """All that `memory_need` rests on in the inventory, as JSON."""
         return None
