@@ -22,8 +22,8 @@ def commit_in(weights):
 class Hub:
     """An `answer` for http_server. With `moving`, main has a new commit each time that it is asked for."""
 
-    def __init__(self, moving=False):
-        self.main, self.moving, self.asked = "a" * 40, moving, []
+    def __init__(self, moving=False, files=files_at):
+        self.main, self.moving, self.asked, self.files_at = "a" * 40, moving, [], files
 
     def move(self):
         self.main = hashlib.sha1(self.main.encode()).hexdigest()
@@ -34,11 +34,12 @@ class Hub:
             commit = self.main if asked[1] == "main" else asked[1]
             if self.moving and asked[1] == "main":
                 self.move()
-            return 200, {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files_at(commit)]}
+            files = [{"rfilename": name, "size": len(content)} for name, content in self.files_at(commit).items()]
+            return 200, {"id": MODEL, "sha": commit, "siblings": files}
         wanted = re.match(rf"/{MODEL}/resolve/(\w+)/(.+)", request.path)
         if not wanted:
             return 404, {}
-        content = files_at(wanted[1])[wanted[2]]
+        content = self.files_at(wanted[1])[wanted[2]]
         request.send_response(200)
         request.send_header("ETag", hashlib.sha256(content).hexdigest())
         request.send_header("X-Repo-Commit", wanted[1])

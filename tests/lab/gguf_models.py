@@ -1,6 +1,8 @@
-"""Small real models as GGUF files. The hub's copies of them are other people's, and conda-forge has no converter."""
+"""GGUF files for tests: small real models, converted here since conda-forge has no converter, and hollow ones."""
 
 import json
+import math
+import os
 import re
 
 import gguf
@@ -79,3 +81,48 @@ def convert_minilm(files, target):
         if not name.startswith("pooler."):
             writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight)
     finish(writer)
+
+
+def hollow(path, architecture, keys, tensors, kind="F16", parts=1, vocabulary=0):
+    """A sparse file whose weights are all 0, so of any size. `tensors` has their shapes. Return its first part."""
+    most = math.ceil(len(tensors) / parts) * (parts > 1)
+    writer, kinds = gguf.GGUFWriter(path, architecture, split_max_tensors=most), gguf.GGUFValueType
+    for key, value in keys.items():
+        name = key if key.startswith("general.") else f"{architecture}.{key}"
+        writer.add_key_value(name, value, kinds.UINT32 if type(value) is int else kinds.get_type(value))
+    if vocabulary:
+        tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([*tokens, *(f"word{number}" for number in range(len(tokens), vocabulary))])
+    for name, shape in tensors.items():
+        stored = gguf.GGMLQuantizationType[kind if name.endswith(".weight") and shape[1:] and shape[-1] > 4 else "F32"]
+        block, size = gguf.GGML_QUANT_SIZES[stored]
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), math.prod(shape) // block * size, stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    files = writer.format_shard_names(path)
+    for file, infos in zip(files, writer.tensors, strict=True):
+        sizes = [file.stat().st_size, *(info.nbytes for info in infos.values())]
+        os.truncate(file, sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
+    return files[0]
+
+
+def decoder(layers=32, width=4096, heads=32, kv_heads=8, inner=14336, vocabulary=128256, norms=(), **keys):
+    """The keys and tensors of a Llama: by default Llama 3 8B. `keys` have __ for a dot."""
+    cached = width // heads * kv_heads
+    block = {"attn_q": (width, width), "attn_k": (cached, width), "attn_v": (cached, width)}
+    block |= {"attn_output": (width, width), "ffn_gate": (inner, width), "ffn_up": (inner, width)}
+    block |= {"ffn_down": (width, inner), "attn_norm": (width,), "ffn_norm": (width,), **dict(norms)}
+    tensors = {"token_embd.weight": (vocabulary, width), "output_norm.weight": (width,)}
+    tensors |= {f"blk.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
+    tensors["output.weight"] = (vocabulary, width)
+    shape = {"block_count": layers, "context_length": 8192, "embedding_length": width, "feed_forward_length": inner}
+    shape |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads}
+    shape["attention.layer_norm_rms_epsilon"] = 1e-5
+    return shape | {key.replace("__", "."): value for key, value in keys.items()}, tensors
+
+
+def tiny(**changes):
+    return decoder(**{"layers": 2, "width": 64, "heads": 2, "kv_heads": 1, "inner": 64, "vocabulary": 320} | changes)

@@ -14,7 +14,7 @@ from gpufleet.stacks.lock import Lockfile
 GgufName = Annotated[
     Text,
     matching(
-        r"/[^\n]+|\w[\w.-]*/\w[\w.-]*(:\w[\w.+-]*(/\w[\w.+-]*)*)?",
+        r"/[^\n]+|\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:\w[\w.+-]*(/\w[\w.+-]*)*)?",
         "Give a hub id such as Qwen/Qwen3-8B-GGUF:Q4_K_M, or the absolute path of a .gguf file or of its folder.",
     ),
 ]

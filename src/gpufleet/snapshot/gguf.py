@@ -19,7 +19,7 @@ POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 # Of how many layers the last attends to the whole text. Files of these architectures give only the window.
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "exaone4": 4, "olmo2": 4}
 # More than a damaged or cut file is likely to lack.
-_BEYOND_THE_END = 1 << 41
+_BEYOND_THE_END = 1 << 40
 
 
 class GgufFile(Reading):

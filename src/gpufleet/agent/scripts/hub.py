@@ -41,7 +41,7 @@ def gguf_model(names: list[str], choice: str) -> list[str]:
         raise NoChoice("it has no .gguf file. Name a repository of GGUF files, whose id often ends in -GGUF")
     found = list(labels)
     if choice != ONLY_GGUF:
-        found = sorted({gguf_parts(name)[0] for name in names if f"/{name}".endswith(f"/{choice}")})
+        found = sorted({gguf_parts(name)[0] for name in names if f"/{name}".endswith(f"/{choice}")} & set(labels))
         for label in (choice.upper(), f"UD-{choice.upper()}"):
             found = found or [name for name in labels if labels[name] == label]
     if len(found) != 1:
