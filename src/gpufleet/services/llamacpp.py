@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -23,20 +23,22 @@ from gpufleet.snapshot.gguf import Gguf, Layer
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
-FLAGS = Label[CommandOutput]("flags")
+FLAGS, VOCABULARY = Label[CommandOutput]("flags"), Label[CommandOutput]("vocabulary")
 SLOTS, BATCH, CELL_PADDING = 4, 512, 256
 # For the prompts of idle slots. Its own default is 8 GiB, whatever the host has.
 PROMPT_CACHE_MIB = 1024
 ALL_LAYERS = 9999
 # Earlier builds would take a list of names for one. Every build answers to any name.
 LISTS_NAMES = 9222
+# It has --fit, and counts the output among --gpu-layers. An earlier one offloads that last.
+FITS = 7700
 CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32}
 CACHE_BYTES |= {"q4_0": 18 / 32, "iq4_nl": 18 / 32}
 
 CONTEXT, PARALLEL, GPU_LAYERS = "-c --ctx-size", "-np --parallel", "-ngl --gpu-layers --n-gpu-layers"
 UBATCH, CPU_EXPERTS, TENSOR_SPLIT = "-ub --ubatch-size", "-ncmoe --n-cpu-moe", "-ts --tensor-split"
 UNIFIED, NOT_UNIFIED = "-kvu --kv-unified", "-no-kvu --no-kv-unified"
-MOVES_WEIGHTS = "-ot --override-tensor"
+MOVES_WEIGHTS, OVERRIDES = "-ot --override-tensor", "--override-kv"
 ADDS_WEIGHTS = "-md --model-draft --spec-draft-model -mm --mmproj --lora --lora-scaled"
 RESERVED = {
     "model": "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo --models-dir "
@@ -70,8 +72,29 @@ class Sizes:
     gpu_layers: int
 
 
+class Offloaded(NamedTuple):
+    """A layer on a GPU, and its bytes there."""
+
+    gpu: int
+    weights: int
+    cache: float
+    is_output: bool
+
+
 def _padded(cells: int) -> int:
     return cells + -cells % CELL_PADDING
+
+
+def _build(planned: PlannedService) -> int:
+    version = planned.lock.version_of("llama.cpp") if planned.lock else None
+    return int(version) if version and version.isdigit() else LISTS_NAMES
+
+
+def _refusal(result: CommandOutput | None) -> str | None:
+    if not result or not result["status"]:
+        return None
+    error = re.search(r"(?m)(^error|error loading model).*", result["output"])
+    return error[0] if error else f"exit status {result['status']}: {' '.join(result['output'].split())[-300:]}"
 
 
 class LlamaCpp(RunsGguf, OpenAIEngine):
@@ -105,6 +128,8 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
         for name in (name for name in self.env if name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))):
             fix = "Use api_key." if "API_KEY" in name else "Give its flag in args."
             raise Invalid("gpufleet would not see this setting", fix, key=f"env.{name}")
+        for word in (word for word in self.args if re.match(r"--?[a-z][\w-]* ", word)):
+            raise Invalid(f"{word!r} is no flag", "Give a flag and its value as two words.", key="args")
         for word in (word for word in self.args if re.fullmatch(PRESET, word.replace("_", "-"))):
             raise Invalid(f"{word} would replace the model and the port", "Use model.", key="args")
         for flags in (CONTEXT, PARALLEL, UBATCH, CPU_EXPERTS, GPU_LAYERS):
@@ -138,20 +163,21 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
     def _flags(self, planned: PlannedService) -> list[str]:
         """All but those that need the key or a GPU to be parsed."""
         sizes, names = self._sizes(planned, planned.gpus), self.served_names(planned.managed)
-        build = planned.lock.version_of("llama.cpp") if planned.lock else None
-        lists_names = bool(build and build.isdigit() and int(build) >= LISTS_NAMES)
+        lists_names = _build(planned) >= LISTS_NAMES
         flags = ["--model", str(self.model_file(planned)), "--alias", ",".join(names) if lists_names else names[-1]]
         flags += ["--host", planned.bind, "--port", str(planned.port)]
-        flags += ["--metrics", "--no-webui", "--offline", "--fit", "off"]
+        flags += ["--metrics", "--no-webui", "--offline"] + ["--fit", "off"] * (_build(planned) >= FITS)
+        flags += [] if self._values("--jinja --no-jinja") else ["--jinja"]  # for tool calls
         defaults: dict[str, object] = {
             CONTEXT: sizes.tokens,
             PARALLEL: sizes.slots,
-            GPU_LAYERS: sizes.gpu_layers,
             "-cram --cache-ram": PROMPT_CACHE_MIB,
         }
         if self.task_of(planned) == EMBED:
             flags.append("--embeddings")
             defaults |= {UBATCH: sizes.batch, "-b --batch-size": sizes.batch, "-cram --cache-ram": 0}
+        if planned.gpus:
+            defaults[GPU_LAYERS] = sizes.gpu_layers
         if planned.gpus[1:]:
             defaults[TENSOR_SPLIT] = ",".join(f"{share:g}" for share in self._shares(planned.gpus))
         for spellings, value in defaults.items():
@@ -167,20 +193,26 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
         return Process(command, gpu_variables(planned.gpus) | {"GGML_NO_BACKTRACE": "1"}, files={})
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:
-        """It parses in order, and exits at --version. A last flag that lacks its value takes --alias for it."""
-        words = [*self._flags(planned), *self.args, "--alias", FLAGS.name, "--version"]
-        command = [f"{planned.stack}/bin/llama-server", *words]
-        return [trial(program.run, planned.host, FLAGS)(planned.interpreter, command, self.env, timeout=60)]
+        # It parses in order, and exits at --version. A last flag that lacks its value takes --alias for it.
+        commands = {FLAGS: ["llama-server", *self._flags(planned), *self.args, "--alias", FLAGS.name, "--version"]}
+        # This reads no weights, and fails as the server would at an architecture or a tokenizer that is too new.
+        if self.size(planned).gguf_files and "model.loadable" not in planned.ignored and not self._values(OVERRIDES):
+            commands[VOCABULARY] = ["llama-tokenize", "--model", str(self.model_file(planned)), "--prompt", "a"]
+        return [
+            trial(program.run, planned.host, label)(
+                planned.interpreter, [f"{planned.stack}/bin/{name}", *words], self.env, self.start_timeout
+            )
+            for label, (name, *words) in commands.items()
+        ]
 
     def preflight_problems(self, planned: PlannedService, results: Results) -> Iterator[PlanProblem]:
-        found = results(planned, FLAGS)
-        if found and found["status"]:
-            error = re.search(r"(?m)^error.*", found["output"])
-            said = error[0] if error else f"exit status {found['status']}: {found['output'].strip()[-300:]}"
-            if said.endswith(f"invalid argument: {FLAGS.name}"):
-                said = f"{self.args[-1]} lacks its value"
+        if said := _refusal(results(planned, FLAGS)):
+            said = f"{self.args[-1]} lacks its value" if said.endswith(f"invalid argument: {FLAGS.name}") else said
             fix = f"Correct args, with a flag and its value as two words. See: {planned.stack}/bin/llama-server --help"
             yield PlanProblem("service.config", f"llama-server refuses its settings: {said}", fix)
+        elif said := _refusal(results(planned, VOCABULARY)):
+            fix = "Serve another file, or take a stack with a newer llama.cpp. No service was touched."
+            yield PlanProblem("model.loadable", f"llama.cpp {_build(planned)} cannot load {self.model}: {said}", fix)
 
     def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
         yield from super().obstacles(planned, gpus, lock)
@@ -201,26 +233,39 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
         cached = cells * streams * (layer.keys * key + layer.values * value) * model.causal
         return cached + layer.state * STATE_BYTES * sizes.slots
 
-    def cache_bytes(self, planned: PlannedService) -> float:
+    def _layers(self, planned: PlannedService, model: Gguf, gpus: list[Gpu]) -> Iterator[Offloaded]:
+        """The last layers and the output go to the GPUs, whole and as they are stored. The input stays in RAM."""
+        sizes, layers = self._sizes(planned, gpus), list(enumerate([*model.layers, Layer(model.output)]))
+        if _build(planned) < FITS and sizes.gpu_layers < len(layers):
+            layers.pop()
+        layers, bounds = layers[max(0, len(layers) - sizes.gpu_layers) :], list(accumulate(self._shares(gpus)))
+        experts_in_ram = self._number(CPU_EXPERTS, ALL_LAYERS * bool(self._values("-cmoe --cpu-moe")))
+        for place, (index, layer) in enumerate(layers):
+            cache = 0 if self._values("-nkvo --no-kv-offload") else self._cache(model, layer, sizes)
+            gpu = bisect_right(bounds, place / len(layers) * bounds[-1])
+            weights = layer.weights - layer.experts * (index < experts_in_ram)
+            yield Offloaded(gpu, weights, cache, is_output=index == len(model.layers))
+
+    def ram_need(self, planned: PlannedService) -> int:
         model, sizes = self.size(planned).gguf, self._sizes(planned, planned.gpus)
-        return sum(self._cache(model, layer, sizes) for layer in model.layers) if model else 0
+        if model is None:
+            return 0
+        on_gpus = self._layers(planned, model, planned.gpus) if planned.gpus else ()
+        whole = model.stored + sum(self._cache(model, layer, sizes) for layer in model.layers)
+        return max(0, int(whole - sum(layer.weights + layer.cache for layer in on_gpus)))
 
     def memory_need(self, planned: PlannedService, gpus: list[Gpu]) -> Need:
-        """The last layers and the output go to the GPUs, whole and as they are stored. The input stays in RAM."""
         size, sizes = self.size(planned), self._sizes(planned, gpus)
         if size.gguf is None or not gpus or self._values(MOVES_WEIGHTS):
             return Need.of_unknown_size(len(gpus), size.error or "args has --override-tensor")
-        model, bounds = size.gguf, list(accumulate(self._shares(gpus)))
-        in_ram = self._number(CPU_EXPERTS, ALL_LAYERS * bool(self._values("-cmoe --cpu-moe")))
-        offloaded = list(enumerate([*model.layers, Layer(model.output)]))[::-1][: sizes.gpu_layers][::-1]
+        model = size.gguf
         weights, cache, spare = [0] * len(gpus), [0.0] * len(gpus), [HEADROOM_MIB] * len(gpus)
-        for place, (index, layer) in enumerate(offloaded):
-            gpu = bisect_right(bounds, place / len(offloaded) * bounds[-1])
-            weights[gpu] += layer.weights - layer.experts * (index < in_ram)
-            cache[gpu] += 0 if self._values("-nkvo --no-kv-offload") else self._cache(model, layer, sizes)
-            if index == len(model.layers) and model.causal:  # the logits of a batch, in float32
-                spare[gpu] += mib(sizes.batch * model.vocabulary * 4)
-        needs = [mib(stored + cached) + more for stored, cached, more in zip(weights, cache, spare, strict=True)]
+        for layer in self._layers(planned, model, gpus):
+            weights[layer.gpu] += layer.weights
+            cache[layer.gpu] += layer.cache
+            if layer.is_output and model.causal:  # the logits of a batch, in float32
+                spare[layer.gpu] += mib(sizes.batch * model.vocabulary * 4)
+        needs = [mib(weights[gpu] + cache[gpu]) + spare[gpu] for gpu in range(len(gpus))]
         most = needs.index(max(needs))
         parts = f"weights {gib(mib(weights[most]))}, KV cache {gib(mib(cache[most]))} for {sizes.tokens} tokens"
         advice = (
