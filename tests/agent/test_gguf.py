@@ -26,9 +26,12 @@ from tests.modelscope import ModelScope
 from tests.support import BIN, http_server
 
 LAYOUT = Layout("/nowhere", getpass.getuser())
-REPOSITORY = """README.md mmproj-F16.gguf imatrix_unsloth.gguf m-BF16.gguf m-f16.gguf m.Q4_K_M.gguf m-Q4_K_S.gguf m-Q4_0.gguf
+REPOSITORY = """
+README.md mmproj-F16.gguf imatrix_unsloth.gguf m-BF16.gguf m-f16.gguf m.Q4_K_M.gguf m-Q4_K_S.gguf m-Q4_0.gguf
 m-Q4_0_4_4.gguf m-UD-Q4_K_XL.gguf m-IQ4_XS.gguf m-UD-IQ4_XS.gguf Q8_0/m-00001-of-00002.gguf Q8_0/m-00002-of-00002.gguf
-m-q6_k.gguf m-q6_k-00001-of-00002.gguf m-q6_k-00002-of-00002.gguf m-Q2_K-00002-of-00002.gguf a/m-Q5_0.gguf b/m-Q5_0.gguf"""
+m-q6_k.gguf m-q6_k-00001-of-00002.gguf m-q6_k-00002-of-00002.gguf m-Q2_K-00002-of-00002.gguf a/m-Q5_0.gguf
+b/m-Q5_0.gguf
+"""
 
 
 def state_of(path):
