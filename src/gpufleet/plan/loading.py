@@ -33,7 +33,7 @@ def has_loaded(service: PlannedService, plan: HostPlan, occupancy: Occupancy) ->
     if archives := archives_of(service.spec, service.workspace):
         return all(archive.file in written for archive in archives)
     paths = (str(service.layout.model(ref.id, ref.revision)) for ref in service.sizes)
-    return all(re.search(rf"(?<![^\s\"']){re.escape(path)}(?![^\s\"'])", written) for path in paths)
+    return all(re.search(rf"(?<![^\s\"']){re.escape(path)}(/.*\.gguf)?(?![^\s\"'])", written) for path in paths)
 
 
 def _other_stacks(service: PlannedService, locks: Collection[Lockfile]) -> str:
