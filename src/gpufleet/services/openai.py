@@ -145,7 +145,13 @@ class OpenAIEngine(OpenAIServer, Replicated):
         key, sample = self.trial_key(planned), self.sample
         if task == GENERATE:
             return trial(openai.generate, planned.host, GENERATION)(*server, sample.prompt, key, sample.timeout)
-        return trial(openai.embed, planned.host, EMBEDDING)(*server, sample.texts, key, sample.timeout)
+        return trial(openai.embed, planned.host, EMBEDDING)(
+            *server, sample.texts, key, sample.timeout, self.vectors_folder(planned)
+        )
+
+    def vectors_folder(self, planned: PlannedService) -> str | None:
+        """The folder whose transformers configs tell how many values its vectors must have."""
+        return None
 
 
 def models_behind(front: PlannedService) -> dict[str, Backends]:

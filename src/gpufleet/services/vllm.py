@@ -10,7 +10,7 @@ from gpufleet.agent.probe.model_task import EMBED, GENERATE
 from gpufleet.agent.protocol.results import Verdict
 from gpufleet.agent.trials import vllm
 from gpufleet.errors import PlanProblem
-from gpufleet.services import vllm_flags
+from gpufleet.services import own_code, vllm_flags
 from gpufleet.services.base import (
     LOOPBACK,
     Label,
@@ -26,7 +26,7 @@ from gpufleet.services.memory import Need, gib, mib
 from gpufleet.services.obstacles import Obstacle
 from gpufleet.services.spans import Follower, Spanning
 from gpufleet.services.vllm_flags import Given
-from gpufleet.services.vllm_loading import of_quantization, unsplittable
+from gpufleet.services.vllm_loading import of_architecture, of_quantization, unsplittable
 from gpufleet.services.vllm_memory import BF16, CONTEXT_MIB, Footprint
 from gpufleet.settings import Invalid, Seconds
 from gpufleet.snapshot.hardware import Gpu
@@ -55,6 +55,7 @@ class Vllm(Spanning):
     follower = VllmFollower
     default_port = 8100
     generate_check = "vllm.generate"
+    reserved_flags = vllm_flags.RESERVED
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
     # A first start compiles the model and some kernels.
@@ -62,11 +63,17 @@ class Vllm(Spanning):
 
     @model_validator(mode="after")
     def _leaves_ours(self) -> Self:
-        vllm_flags.refuse_reserved(self.args)
         Given.of(self.args)
         for name in self.env.keys() & vllm_flags.RESERVED_VARIABLES.keys():
             raise Invalid("it would replace gpufleet's key", vllm_flags.RESERVED_VARIABLES[name], key=f"env.{name}")
         return self
+
+    @classmethod
+    def means_flag(cls, word: str, flag: str) -> bool:
+        return vllm_flags.means(word, flag)
+
+    def _has_flag(self, flag: str) -> bool:
+        return vllm_flags.value_of(self.args, flag) is not None
 
     @property
     def given(self) -> Given:
@@ -134,10 +141,17 @@ class Vllm(Spanning):
             )
 
     def obstacles(self, planned: PlannedService, gpus: list[Gpu], lock: Lockfile) -> Iterator[Obstacle]:
-        return of_quantization(self.size(planned), lock, gpus)
+        yield from of_quantization(self.size(planned), lock, gpus)
+        yield from of_architecture(self.size(planned), lock)
+
+    def vectors_folder(self, planned: PlannedService) -> str | None:
+        cut = self._has_flag("--pooler-config") or not planned.managed
+        return None if cut else str(self.folder(planned))
 
     def remarks(self, planned: PlannedService) -> Iterator[PlanProblem]:
         yield from super().remarks(planned)
+        if self._has_flag("--trust-remote-code") and self.size(planned).own_code:
+            yield own_code.note(self.name, self.model, self.size(planned), planned.layout.user)
         if self._lacks_kernels(planned) and "PYTHONPATH" in self.env:
             message = f"{self.name}: vLLM's wheel has no kernels for the CPU, so a plugin on PYTHONPATH must bring them"
             yield PlanProblem(self.generate_check, message, "")

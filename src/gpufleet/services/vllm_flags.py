@@ -47,26 +47,20 @@ def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield name.partition(".")[0].replace("_", "-"), value if has_value else following
 
 
-def refuse_reserved(args: Sequence[str]) -> None:
+def means(word: str, flag: str) -> bool:
     """argparse takes any unambiguous beginning of a flag, and -n2 for -n 2."""
-    for name, _ in _flags(args):
-        meant = [flag for flag in RESERVED if flag.startswith(name) or flag == name[:2]]
-        if flag := min(meant, key=lambda flag: flag != name, default=None):
-            fix = f"Use {RESERVED[flag]}." if RESERVED[flag] else "Remove it."
-            raise Invalid(f"gpufleet decides {flag}", fix, key="args")
+    return any(flag.startswith(name) or flag == name[:2] for name, _ in _flags([word]))
 
 
-def _last(args: Sequence[str], *flags: str) -> str | None:
-    return next((value for name, value in reversed(list(_flags(args))) if any(_is(name, one) for one in flags)), None)
-
-
-def _is(name: str, flag: str) -> bool:
-    return name == flag or (name.startswith("--") and flag.startswith(name))
+def value_of(args: Sequence[str], *flags: str) -> str | None:
+    """The last one counts."""
+    values = [value for name, value in _flags(args) if any(flag.startswith(name) for flag in flags)]
+    return values[-1] if values else None
 
 
 def _count(args: Sequence[str], flag: str) -> int | None:
     """vLLM reads 8k as 8000, and 8K as 8192."""
-    text = _last(args, flag)
+    text = value_of(args, flag)
     if text is None or (flag == "--max-model-len" and text.lower() in ("auto", "-1")):
         return None
     found = re.fullmatch(r"(\d{1,15})|(\d{1,9})([KMGT])|(\d{1,9}(?:\.\d+)?)([kmgt])", text.strip())
@@ -77,7 +71,7 @@ def _count(args: Sequence[str], flag: str) -> int | None:
 
 
 def _number(args: Sequence[str], flags: Sequence[str], least: float, most: float) -> float | None:
-    text = _last(args, *flags)
+    text = value_of(args, *flags)
     try:
         if text is None or least <= float(text) <= most:
             return None if text is None else float(text)
@@ -106,10 +100,10 @@ class Given:
             share=_number(args, _SHARE, 0.001, 1),
             cache_bytes=_count(args, "--kv-cache-memory-bytes"),
             offloaded_gib=_number(args, ["--cpu-offload-gb"], 0, 100_000),
-            dtype=_last(args, "--dtype"),
-            cache_dtype=_last(args, "--kv-cache-dtype"),
-            quantization=_last(args, "--quantization", "-q"),
-            eager=_last(args, "--enforce-eager") is not None,
+            dtype=value_of(args, "--dtype"),
+            cache_dtype=value_of(args, "--kv-cache-dtype"),
+            quantization=value_of(args, "--quantization", "-q"),
+            eager=value_of(args, "--enforce-eager") is not None,
         )
 
     @property

@@ -44,3 +44,10 @@ def of_quantization(size: ModelSize, lock: Lockfile, gpus: list[Gpu]) -> Iterato
     elif is_bitsandbytes and not lock.version_of("bitsandbytes"):
         message = f"its weights are in {name}, which needs bitsandbytes, and {lock.name} lacks that"
         yield Obstacle(message, f"{PLAIN}, or make a stack that has it. {lock_line(lock, ['bitsandbytes'])}")
+
+
+def of_architecture(size: ModelSize, lock: Lockfile) -> Iterator[Obstacle]:
+    """vLLM has configs of its own for some that transformers lacks, so this refuses none."""
+    if size.family and lock.transformers and lock.transformers.knows(size.family, "AutoConfig") is False:
+        message = f"{lock.transformers} of {lock.name} does not know the architecture {size.family}, and vLLM may not"
+        yield Obstacle(message, "A deploy asks vLLM before it stops anything.", refuses=False)

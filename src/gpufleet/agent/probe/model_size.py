@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Collection, Iterable, Mapping
 
 from ..core import trust
 from ..core.common import Json
 from .model_cache import cache_of, number, part, text_part
-from .model_task import task_of
+from .model_task import dimensions_of, task_of
 
 if TYPE_CHECKING:
     from ..protocol import readings
@@ -137,3 +138,15 @@ def measure(
 def of_files(paths: Mapping[str, Path]) -> readings.ModelSize:
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     return measure(sizes, lambda name, count: trust.read(paths[name], count))
+
+
+def purpose_of(folder: Path) -> tuple[str | None, int | None]:
+    """A model's task and the size of its vectors, as far as its files tell."""
+
+    def read(name: str) -> Any:
+        return json.loads(trust.read(folder / name, trust.TEXT_LIMIT)) if (folder / name).exists() else None
+
+    try:
+        return task_of(read("config.json") or {}, os.listdir(folder)), dimensions_of(read)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None, None

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import os
 from pathlib import Path
 from typing import Any, Mapping
 
 from ..core import processes, trust
-from ..probe import model_task
+from ..probe.model_size import purpose_of
 
 DEFAULT_SLOTS = 5
 
@@ -44,13 +42,8 @@ class StockWorker:
         paths = self._values("--model-path")
         if len(set(paths)) != 1:
             return None, None
-
-        def read(name: str) -> Any:
-            return json.loads(trust.read(folder / name, trust.TEXT_LIMIT)) if (folder / name).exists() else None
-
         try:
             folder = Path(self.process.get("cwd") or "/", paths[0])
-            folder = folder if folder.is_dir() else self._in_hub_cache(paths[0])
-            return model_task.task_of(read("config.json") or {}, os.listdir(folder)), model_task.dimensions_of(read)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return purpose_of(folder if folder.is_dir() else self._in_hub_cache(paths[0]))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None, None

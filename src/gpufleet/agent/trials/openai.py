@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator
 
 from ..core import trust
 from ..core.common import HostError
+from ..probe.model_size import purpose_of
 from ..probe.model_task import EMBED, GENERATE
 from . import judging, streams
 from .web import CALL_SECONDS, TOKENS, Rejected, answers, fetch, parse, streamed
@@ -61,7 +63,9 @@ def completion(url: str, model: str, prompt: str, key: ApiKey | None, timeout: f
     return judging.stream_outcome(text, finish, HostError("the stream ended with no [DONE]"))
 
 
-def embeddings(url: str, model: str, texts: list[str], key: ApiKey | None, timeout: float) -> Embedding:
+def embeddings(
+    url: str, model: str, texts: list[str], key: ApiKey | None, timeout: float, size: int | None = None
+) -> Embedding:
     def ask(seconds: float) -> Any:
         body = {"model": model, "input": texts}
         reply = parse(url, *fetch(f"{url}/v1/embeddings", seconds, "POST", body, token_of(key)))
@@ -70,7 +74,7 @@ def embeddings(url: str, model: str, texts: list[str], key: ApiKey | None, timeo
         except (LookupError, TypeError, AttributeError):
             raise HostError(f"{url} gave no embeddings: {str(reply)[:200]}") from None
 
-    return judging.ask_twice(ask, None, timeout)
+    return judging.ask_twice(ask, size, timeout)
 
 
 def generate(
@@ -83,11 +87,19 @@ def generate(
 
 
 def embed(
-    url: str, page: str, statuses: list[int], model: str, texts: list[str], key: ApiKey | None, timeout: float
+    url: str,
+    page: str,
+    statuses: list[int],
+    model: str,
+    texts: list[str],
+    key: ApiKey | None,
+    timeout: float,
+    folder: str | None = None,
 ) -> Embedding:
+    """The vectors must have the size of the model in `folder`."""
     answers(url + page, CALL_SECONDS, statuses)
     try:
-        return embeddings(url, model, texts, key, timeout)
+        return embeddings(url, model, texts, key, timeout, purpose_of(Path(folder))[1] if folder else None)
     except HostError as failure:
         return {"error": failure.message, "rejected": isinstance(failure, Rejected), "busy": None}
 

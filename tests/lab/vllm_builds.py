@@ -1,4 +1,4 @@
-"""Builds, in vLLM's stack, what vLLM builds when it first runs on a GPU: vllm_compiles.py [flashinfer]"""
+"""Builds, in vLLM's stack, what vLLM builds when it first runs on a GPU: vllm_builds.py small|sampler"""
 
 import os
 import sys
@@ -29,5 +29,5 @@ from flashinfer.jit.sampling import gen_sampling_module  # noqa: E402
 
 small = Path(os.environ["TMPDIR"], "small.cu")
 small.write_text('#include <cuda.h>\n__global__ void nothing() {}\nextern "C" int start() { return cuInit(0); }\n')
-(gen_sampling_module() if sys.argv[1:] else gen_jit_spec("small", [small])).build_and_load()
+(gen_sampling_module() if sys.argv[1] == "sampler" else gen_jit_spec("small", [small])).build_and_load()
 print("all built")
