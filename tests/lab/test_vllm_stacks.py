@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,6 @@ CASES = {
     "reasoning parser": {"args": ["--reasoning-parser", "qwen"]},
     "no tool parser": {"args": TOOLS[:1]},
     "long": {"args": ["--max-model-len", "9000"]},
-    "architecture": {"args": ["--hf-overrides", '{"architectures": ["WrenForCausalLM"]}']},
     "help": {"args": ["--help"]},
 }
 
@@ -71,10 +71,16 @@ def judged(request, store, tmp_path_factory):
     (model / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 32}))
     (model / "model.safetensors").write_bytes(header(weights=("BF16", 2**30, 2**31)))
     services = {case: planned(change, model, *machine) for case, change in CASES.items()}
+    wren = shutil.copytree(model, folder / "wren")
+    (wren / "config.json").write_text('{"model_type": "wren", "architectures": ["WrenForCausalLM"]}')
+    services["architecture"] = planned({}, wren, *machine)
     assert {one.lock.name for one in services.values()} == {name}
     calls = {case: one.spec.preflight_trials(one)[0].arguments for case, one in services.items()}
     env = stack_environment(stack, "cuda", folder) | calls["four"]["env"] | {"TMPDIR": str(folder)}
     env |= {"LD_LIBRARY_PATH": str(folder), "SIMNVML_FILE": str(folder / "machine.txt")}
+    (folder / "key").write_text("the-key")
+    (folder / "vllm_guard.py").write_text(launcher("vllm_guard.py"))
+    env |= {"GPUFLEET_KEY_FILE": str(folder / "key"), "PYTHONPATH": str(folder)}
     cases = json.dumps({case: [call["arguments"], call["env"]] for case, call in calls.items()})
     judge = [stack / "bin/python", "-P", HERE / "vllm_judge.py", vllm_settings.__file__]
     return services, json.loads(run(*judge, env=env, cwd=folder, input=cases, timeout=900).stdout)
@@ -101,7 +107,7 @@ def test_vllm_takes_what_is_rendered_and_maps_the_planned_gpus(judged):
         ("reasoning parser", "--reasoning-parser qwen is none of"),
         ("no tool parser", "requires --tool-call-parser"),
         ("long", "(9000) is greater than the derived max_model_len"),
-        ("architecture", "['WrenForCausalLM'] are not supported"),
+        ("architecture", "does not recognize this architecture"),
         ("help", "prints a text and exits"),
     ],
 )
@@ -109,6 +115,11 @@ def test_vllm_refuses_bad_settings_in_its_own_words(judged, case, words):
     fault = judged[1][case]["fault"]
     assert words in fault
     assert "pydantic" not in fault
+
+
+def test_its_app_takes_the_guard(judged):
+    guarded = {"/invocations": [401, 405], "/v1/completions": [401, 405], "/version": [401, 200]}
+    assert judged[1]["statuses"] == guarded | {"/metrics": [200, 200]}
 
 
 def test_no_spelling_of_a_reserved_flag_is_missed_and_no_other_flag_is_refused(judged):

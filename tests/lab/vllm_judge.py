@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import sys
+from pathlib import Path
 
 preflight, out = runpy.run_path(sys.argv[1]), os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
@@ -37,6 +38,21 @@ def spellings():
     return [action.option_strings for action in parser._actions]
 
 
-results = {name: judge(*case) for name, case in json.load(sys.stdin).items()}
-json.dump(results | {"spellings": spellings()}, out)
+def statuses(arguments):
+    """Of its real app with no engine, with no key and with the key."""
+    from starlette.testclient import TestClient
+
+    try:
+        from vllm.entrypoints.launchers.app import build_app
+    except ImportError:
+        from vllm.entrypoints.openai.api_server import build_app
+    client = TestClient(build_app(preflight["_parse"](arguments), ("generate",)))
+    keys = [{}, {"Authorization": f"Bearer {Path(os.environ['GPUFLEET_KEY_FILE']).read_text()}"}]
+    paths = ("/metrics", "/invocations", "/v1/completions", "/version")
+    return {path: [client.get(path, headers=key).status_code for key in keys] for path in paths}
+
+
+cases = json.load(sys.stdin)
+results = {name: judge(*case) for name, case in cases.items()}
+json.dump(results | {"spellings": spellings(), "statuses": statuses(cases["pair"][0])}, out)
 out.flush()

@@ -110,6 +110,8 @@ def test_its_gpus_are_its_ranks():
     service = planned({"gpus": [5, 2]}).services[0]
     assert flag(service, "--tensor-parallel-size") == "2"
     assert service.process.env["CUDA_VISIBLE_DEVICES"] == f"GPU-{5:036},GPU-{2:036}"
+    older = planned({"gpus": [5, 2], "stack": "vllm-cu128"}).services[0]  # it takes no UUIDs
+    assert (older.process.env["CUDA_VISIBLE_DEVICES"], flag(older, "--ids")) == ("5,2", "5,2")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Self
 
+from packaging.version import Version
 from pydantic import model_validator
 
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
@@ -26,7 +27,7 @@ from gpufleet.services.memory import Need, gib, mib
 from gpufleet.services.obstacles import Obstacle
 from gpufleet.services.spans import Follower, Spanning
 from gpufleet.services.vllm_flags import Given
-from gpufleet.services.vllm_loading import of_architecture, of_quantization, unsplittable
+from gpufleet.services.vllm_loading import of_architecture, of_quantization, release_of, unsplittable
 from gpufleet.services.vllm_memory import BF16, CONTEXT_MIB, Footprint
 from gpufleet.settings import Invalid, Seconds
 from gpufleet.snapshot.hardware import Gpu
@@ -35,6 +36,8 @@ from gpufleet.stacks.lock import Lockfile
 LAUNCHER, GUARD = "start_vllm.py", "vllm_guard.py"
 SETTINGS = Label[Verdict]("settings")
 RUNNERS = {GENERATE: "generate", EMBED: "pooling"}
+# The first of our releases that does.
+TAKES_UUIDS = Version("0.35")
 OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -43,6 +46,11 @@ OFFLINE = {
     "FLASHINFER_NO_DOWNLOAD": "1",
     "FLASHINFER_CUBINS_REPOSITORY": "none:",
 }
+
+
+def _by_index(planned: PlannedService) -> bool:
+    """Older releases read CUDA_VISIBLE_DEVICES as numbers."""
+    return planned.lock is not None and release_of(planned.lock) < TAKES_UUIDS
 
 
 class VllmFollower(Follower):
@@ -213,7 +221,7 @@ class Vllm(Spanning):
     def _environment(self, planned: PlannedService) -> dict[str, str]:
         compilers = {"CC": f"{planned.stack}/bin/gcc", "CXX": f"{planned.stack}/bin/g++"}
         # vLLM takes an empty list for GPUs that are yet to be assigned.
-        gpus = gpu_variables(planned.gpus) if planned.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
+        gpus = gpu_variables(planned.gpus, _by_index(planned)) if planned.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
         return gpus | OFFLINE | self._network(planned) | compilers
 
     def process(self, planned: PlannedService) -> Process:
@@ -233,6 +241,7 @@ class Vllm(Spanning):
             [*start, *self._arguments(planned)],
             self._environment(planned) | own | key,
             {name: launcher(name) for name in (LAUNCHER, GUARD)},
+            by_index=_by_index(planned),
         )
 
     def preflight_trials(self, planned: PlannedService) -> list[Trial]:

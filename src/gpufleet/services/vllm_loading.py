@@ -23,6 +23,10 @@ UNKNOWN = ("aqlm", "eetq", "higgs", "hqq", "quanto", "spqr", "vptq")
 WITHOUT_BITSANDBYTES = Version("0.35")
 
 
+def release_of(lock: Lockfile) -> Version:
+    return Version(lock.version_of("vllm") or "0")
+
+
 def unsplittable(size: ModelSize, ranks: int) -> str | None:
     """KV heads are copied where there are fewer than ranks, and latents always."""
     if size.heads % ranks:
@@ -33,7 +37,7 @@ def unsplittable(size: ModelSize, ranks: int) -> str | None:
 
 
 def of_quantization(size: ModelSize, lock: Lockfile, gpus: list[Gpu]) -> Iterator[Obstacle]:
-    name, release = size.quantization or "", Version(lock.version_of("vllm") or "0")
+    name, release = size.quantization or "", release_of(lock)
     least, is_bitsandbytes = LEAST_CAPABILITY.get(name, (0, 0)), name.startswith("bitsandbytes")
     if old := next((gpu for gpu in gpus if gpu.capability < least), None):
         message = f"vLLM runs {name} weights on compute capability {dotted(least)} or newer, which {old.label} lacks"
