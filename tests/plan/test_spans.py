@@ -28,6 +28,7 @@ def test_each_host_runs_its_rank_and_only_the_head_is_routed_to():
         )
         assert ("--headless" in member.process.command, member.process.env["GLOO_SOCKET_IFNAME"]) == (rank, "eth0")
     assert len({json.loads(one.process.files["span.json"])["settings"] for one in (head, follower)}) == 1
+    assert json.loads(head.process.files["span.json"])["members"][1]["url"] == follower.url
     assert plan["edge"].services[0].upstreams == [head]
     assert "a follower of one of 1 replica, which spans a, b" in fleet.shown("b")["replicas"][0]["summary"]
     assert (fleet.deploy().steps(), fleet.faults()) == ({}, [])

@@ -21,7 +21,8 @@ def _ip_of(name: str, snapshot: Snapshot | None) -> str:
 def _locate(fleet: Fleet, plan: HostPlan, declared: DeclaredService, ports: dict[str, int]) -> PlannedService:
     """A port binds loopback unless the inventory opens it or a peer needs it, and then only that address."""
     snapshot, listen = plan.snapshot, declared.spec.listen_address()
-    called_from_afar = any(client.host != declared.host for client in declared.clients)
+    is_follower = declared in declared.members[1:]
+    called_from_afar = is_follower or any(client.host != declared.host for client in declared.clients)
     address: str | None
     if listen:
         bind = _ip_of(listen, snapshot)
