@@ -35,7 +35,8 @@ def _no_answer(host: Host, model: Model, task: str, answer: Answer) -> Finding |
         return None
     if answer.get("rejected") and _task(host, model) is None:
         message = f"{model.name} does not {task}, and its task is not known: {answer['error']}"
-        return unknown(message, 'Give it "task": "generate" or "embed" in the inventory.')
+        cause = host.fault(model, "model.files")
+        return blocked(cause) if cause else unknown(message, 'Give it "task": "generate" or "embed" in the inventory.')
     same_fault = [model.spec.generate_check] if task == EMBED and _task(host, model) is None else []
     cause = host.fault(model, *same_fault) or host.gpu_fault(model)
     if cause := cause or host.fault(model, *model.spec.silence_rests_on(model, host.result_or_none)):

@@ -202,7 +202,7 @@ class ModelRef:
         if self.from_hub:
             return f"{self.id}@{self.revision}"
         # One folder may hold a model in both formats.
-        return f"{self.model}:{self.choice}" if self.choice and not self.model.endswith(".gguf") else self.model
+        return f"{self.model} (GGUF)" if self.choice and not self.model.endswith(".gguf") else self.model
 
 
 class NamesModel(Settings):

@@ -16,6 +16,7 @@ from gpufleet.agent.probe import gpu_code
 from gpufleet.agent.probe.model_files import inspect_model
 from gpufleet.agent.trials import web
 from gpufleet.fleet.fleet import InventoryError
+from gpufleet.snapshot.models import ModelState
 from gpufleet.stacks import cuda
 from tests.fakes import FakeFleet, driver, flag, fleet_of, plan_of
 from tests.hub import MODEL
@@ -171,6 +172,23 @@ def test_its_text_is_judged(llama_8b):
     assert [one for one in fleet.findings(deep=True) if one.status not in ("pass", "skip")] == []
     fleet.results["h", "l", "generate"] = {"text": "GGGGGGGGGGGG"}
     assert "garbage" in fleet.only_fault("fail", "h", "llamacpp.generate")
+
+
+def test_its_vectors_must_have_the_size_that_its_file_gives(tmp_path):
+    path = hollow(tmp_path / "m.gguf", "bert", *tiny(pooling_type=1))
+    (service,) = planned(path).services
+    call = service.spec.task_trial(service, "embed")
+    vectors = {"data": [{"embedding": one} for one in ([1, 0], [0.9, 0.1], [0, 1])]}
+    with http_server(lambda request: (200, vectors) if request.body else (404, {})) as url:
+        assert "64" in call.function(**call.arguments | {"url": url}, timeout=5)["fault"]
+
+
+def test_a_file_that_breaks_under_a_running_server_is_one_finding(llama_8b):
+    fleet = FakeFleet({"h": host(llama_8b) | {"device": "cpu"}}, models=found(llama_8b))
+    fleet.snapshots["h"].models[str(llama_8b)] = ModelState(fault="it is missing", replace=False)
+    fleet.results["h", "l", "embed"] = {"error": "HTTP 501", "rejected": True}
+    fleet.results["h", "l", "generate"] = {"error": "it broke off"}
+    fleet.only_fault("fail", "h", "model.files")
 
 
 @contextmanager

@@ -145,8 +145,9 @@ class OpenAIEngine(OpenAIServer, Replicated):
         key, sample = self.trial_key(planned), self.sample
         if task == GENERATE:
             return trial(openai.generate, planned.host, GENERATION)(*server, sample.prompt, key, sample.timeout)
+        gguf = self.size(planned).gguf
         return trial(openai.embed, planned.host, EMBEDDING)(
-            *server, sample.texts, key, sample.timeout, self.vectors_folder(planned)
+            *server, sample.texts, key, sample.timeout, self.vectors_folder(planned), gguf.dimensions if gguf else None
         )
 
     def vectors_folder(self, planned: PlannedService) -> str | None:

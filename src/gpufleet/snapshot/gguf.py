@@ -67,6 +67,8 @@ class Gguf:
     context: int
     window: int
     vocabulary: int
+    dimensions: int | None
+    """Of its vectors, unless further layers change that, which only some builds of an engine apply."""
     layers: list[Layer]
     output: int
     """Bytes of the output layer. Where it is tied to the input, that counts here."""
@@ -172,6 +174,7 @@ def _model(files: tuple[GgufFile, ...]) -> Gguf:
         else:
             others[tensor.name] = tensor
     head = others.get("output.weight") or others.get("token_embd.weight")
+    projects = "embedding_length_out" in shape.keys or any(name.startswith("dense_") for name in others)
     return Gguf(
         architecture=shape.architecture,
         pooling=POOLINGS.get(shape.number("pooling_type")),
@@ -179,6 +182,7 @@ def _model(files: tuple[GgufFile, ...]) -> Gguf:
         context=shape.number("context_length"),
         window=shape.number("attention.sliding_window"),
         vocabulary=head.shape[-1] if head and head.shape else 0,
+        dimensions=None if projects else shape.number("embedding_length") or None,
         layers=[shape.layer(index, blocks[index]) for index in sorted(blocks)],
         output=head.size if head else 0,
         stored=sum(tensor.size for tensor in tensors),

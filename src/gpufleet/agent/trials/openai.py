@@ -95,11 +95,12 @@ def embed(
     key: ApiKey | None,
     timeout: float,
     folder: str | None = None,
+    size: int | None = None,
 ) -> Embedding:
-    """The vectors must have the size of the model in `folder`."""
+    """The vectors must have the size of the model in `folder`, or else `size`."""
     answers(url + page, CALL_SECONDS, statuses)
     try:
-        return embeddings(url, model, texts, key, timeout, purpose_of(Path(folder))[1] if folder else None)
+        return embeddings(url, model, texts, key, timeout, purpose_of(Path(folder))[1] if folder else size)
     except HostError as failure:
         return {"error": failure.message, "rejected": isinstance(failure, Rejected), "busy": None}
 
