@@ -115,6 +115,7 @@ def test_vllm_refuses_bad_settings_in_its_own_words(judged, case, words):
     fault = judged[1][case]["fault"]
     assert words in fault
     assert "pydantic" not in fault
+    assert judged[1][case]["without the model"] == (None if case in ("long", "architecture") else fault)
 
 
 def test_its_app_takes_the_guard(judged):

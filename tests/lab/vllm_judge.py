@@ -14,8 +14,8 @@ def judge(arguments, env):
     from vllm.platforms import current_platform
 
     os.environ.update(env)
-    if fault := preflight["main"](arguments)["fault"]:
-        return {"fault": fault}
+    if fault := preflight["main"](arguments, True)["fault"]:
+        return {"fault": fault, "without the model": preflight["main"](arguments, False)["fault"]}
     config = preflight["configure"](arguments)
     ranks = range(config.parallel_config.tensor_parallel_size)
     return {
@@ -46,7 +46,7 @@ def statuses(arguments):
         from vllm.entrypoints.launchers.app import build_app
     except ImportError:
         from vllm.entrypoints.openai.api_server import build_app
-    client = TestClient(build_app(preflight["_parse"](arguments), ("generate",)))
+    client = TestClient(build_app(preflight["parse"](arguments), ("generate",)))
     keys = [{}, {"Authorization": f"Bearer {Path(os.environ['GPUFLEET_KEY_FILE']).read_text()}"}]
     paths = ("/metrics", "/invocations", "/v1/completions", "/version")
     return {path: [client.get(path, headers=key).status_code for key in keys] for path in paths}

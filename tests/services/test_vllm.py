@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.snapshot.hardware import GpuProcess
+from gpufleet.snapshot.models import NOT_TOLD
 from tests.fakes import FakeFleet, driver, flag, fleet_of, plan_of, sized
 from tests.support import http_server
 
@@ -204,6 +205,7 @@ def test_a_share_in_args_is_counted_and_is_the_only_one():
 
 def test_a_model_of_unknown_size_is_bound_too_and_does_not_restart_once_that_is_known():
     assert "Name it" in said(planned({"share_gpus": True}, models={}).problems)
+    assert not planned({"share_gpus": True}, model={"error": f"{NOT_TOLD}: no route"}).problems
     fleet = FakeFleet({"h": {"serve": [CHAT | {"gpus": [0]}]}}, driver=driver((12000,)))
     before = fleet.plan()["h"].services[0]
     assert bound_mib(before) == pytest.approx(40960 - 12000 - 3072, abs=5)

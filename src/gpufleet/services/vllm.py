@@ -31,6 +31,7 @@ from gpufleet.services.vllm_loading import of_architecture, of_quantization, rel
 from gpufleet.services.vllm_memory import BF16, CONTEXT_MIB, Footprint
 from gpufleet.settings import Invalid, Seconds
 from gpufleet.snapshot.hardware import Gpu
+from gpufleet.snapshot.models import NOT_TOLD
 from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER, GUARD = "start_vllm.py", "vllm_guard.py"
@@ -132,7 +133,8 @@ class Vllm(Spanning):
     def _memory_errors(self, footprint: Footprint) -> Iterator[tuple[str, str]]:
         given, least = footprint.given, footprint.least()
         if not least.has_weights:
-            if footprint.gpus and self.share_gpus and given.share is None:
+            is_final = not (least.unknown or "").startswith(NOT_TOLD)  # a deploy plans again after the download
+            if footprint.gpus and self.share_gpus and given.share is None and is_final:
                 fix = 'Name it, as in "args": ["--gpu-memory-utilization", "0.3"].'
                 yield f"its share of a shared GPU is unknown: {least.unknown}", fix
             return
@@ -248,6 +250,7 @@ class Vllm(Spanning):
         settings = trial(vllm.settings, planned.host, SETTINGS)(
             runtime=planned.interpreter,
             arguments=[*self._arguments(planned), *self.args],
+            with_model=own_code.CHECK not in planned.ignored,
             env=self._environment(planned) | self.env,
             timeout=self.start_timeout,
         )

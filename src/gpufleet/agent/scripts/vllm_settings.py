@@ -13,7 +13,7 @@ def _refuse(message: str) -> NoReturn:
     raise argparse.ArgumentError(None, message)
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def parse(arguments: list[str]) -> argparse.Namespace:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -22,6 +22,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.error = serve.error = _refuse
     args: argparse.Namespace = parser.parse_args(["serve", *arguments])
     command.validate(args)
+    _check_parsers(args)
     args.model = args.model_tag
     return args
 
@@ -48,14 +49,13 @@ def configure(arguments: list[str]) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    args = _parse(arguments)
-    _check_parsers(args)
+    args = parse(arguments)
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
 
 
-def main(arguments: list[str]) -> dict[str, str | None]:
+def main(arguments: list[str], with_model: bool) -> dict[str, str | None]:
     try:
-        configure(arguments)
+        (configure if with_model else parse)(arguments)
     except SystemExit:
         return {"fault": "with these arguments it prints a text and exits"}
     except Exception as error:

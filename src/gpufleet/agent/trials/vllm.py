@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from ..protocol.results import Interpreter, Verdict
 
 
-def settings(runtime: Interpreter, arguments: list[str], env: dict[str, str], timeout: float) -> Verdict:
-    """It reads the GPUs through NVML, so it takes no memory from the service that still runs there."""
-    return cast("Verdict", run_as_service(runtime, "vllm_settings", {"arguments": arguments}, timeout, env))
+def settings(
+    runtime: Interpreter, arguments: list[str], with_model: bool, env: dict[str, str], timeout: float
+) -> Verdict:
+    """It sees the GPUs, on which a service may still run, and loads no weights."""
+    asked = {"arguments": arguments, "with_model": with_model}
+    return cast("Verdict", run_as_service(runtime, "vllm_settings", asked, timeout, env))
