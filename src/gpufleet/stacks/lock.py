@@ -17,7 +17,7 @@ from gpufleet.resources import BUNDLED, builtin_and_own
 from gpufleet.stacks.catalogue import Catalogue, Transformers, load_catalogues
 
 SUFFIX = ".lock.json"
-LOCK_FORMAT = 3
+LOCK_FORMAT = 4
 # What a stack runs unless it says otherwise. A host's own stack is chosen among those that run them all.
 CLASSIC_KINDS = ("fastchat_controller", "fastchat_api", "fastchat_web", "fastchat_worker", "torchserve", "mii")
 
@@ -89,10 +89,11 @@ class Extra(BaseModel):
 
 
 class Lockfile(StackSpec):
-    format: Literal[1, 2, 3] = 3
+    format: Literal[1, 2, 3, 4] = 3
     name: str = Field(pattern=NAME_PATTERN)
     installer: Package
     conda: list[Package]
+    debian: list[Package] = []
     pypi: list[Package]
     extras: dict[str, Extra] = {}
     catalogues: list[Catalogue] = Field(default=[], exclude=True)
@@ -100,7 +101,7 @@ class Lockfile(StackSpec):
 
     @property
     def packages(self) -> list[Package]:
-        return [self.installer, *self.conda, *self.pypi]
+        return [self.installer, *self.conda, *self.debian, *self.pypi]
 
     def version_of(self, name: str) -> str | None:
         return next((package.version for package in [*self.pypi, *self.conda] if package.name == name), None)
@@ -135,6 +136,7 @@ class Lockfile(StackSpec):
             "bytecode": self.bytecode,
             "installer": self.installer.to_json(),
             "conda": [package.to_json() for package in self.conda],
+            "debian": [package.to_json() for package in self.debian],
             "pypi": [package.to_json() for package in self.pypi],
         }
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from gpufleet.errors import UsageError, suggest
 from gpufleet.resources import BUNDLED, builtin_and_own
@@ -39,6 +39,7 @@ class Recipe(StackSpec):
     base: str | None = None
     pins_from: str | None = None
     conda: list[str] = []
+    debian: dict[Annotated[str, Field(pattern="^[a-z]+$")], list[str]] = {}
     pypi: list[Wanted] = []
     excluded: list[Wanted] = []
     extras: dict[str, ExtraRecipe] = {}

@@ -20,7 +20,7 @@ from uv import find_uv_bin
 from gpufleet.agent.actions.sources import Sources
 from gpufleet.agent.core.common import HostError, mask_credentials, run, say
 from gpufleet.agent.core.disk import write_text
-from gpufleet.stacks import origins
+from gpufleet.stacks import debian, origins
 from gpufleet.stacks.lock import SUFFIX, Extra, Lockfile, Package, StackSpec
 from gpufleet.stacks.recipe import Recipe
 
@@ -182,8 +182,9 @@ def resolve(name: str, recipe: Recipe, base: Lockfile | None) -> Lockfile:
             say("resolving the conda packages")
             installer = _solve_conda(["micromamba"], recipe, sources, scratch)[0]
             conda = _solve_conda(specs, recipe, sources, scratch)
+        debs = debian.solve(recipe.debian, sources, scratch)
     facts = recipe.model_dump(include=set(StackSpec.model_fields))
-    return Lockfile(**facts, name=name, installer=installer, conda=conda, pypi=pypi, extras=extras)
+    return Lockfile(**facts, name=name, installer=installer, conda=conda, debian=debs, pypi=pypi, extras=extras)
 
 
 def _satisfies(packages: list[Package], specs: list[str]) -> bool:
@@ -202,7 +203,7 @@ def write_lock(lock: Lockfile, folder: Path) -> Path:
 
     def text(value: Any, key: str, indent: str) -> str:
         inner = indent + " "
-        if key in ("conda", "pypi") and value:
+        if key in ("conda", "debian", "pypi") and value:
             return "[\n" + ",\n".join(inner + json.dumps(package) for package in value) + f"\n{indent}]"
         if key in ("", "extras", *lock.extras) and isinstance(value, dict) and value:
             entries = [f"{inner}{json.dumps(name)}: {text(item, name, inner)}" for name, item in value.items()]
@@ -215,6 +216,8 @@ def write_lock(lock: Lockfile, folder: Path) -> Path:
         left_out.add("bytecode")
     if lock.oldest_format == 2:  # which has these even if they are empty
         left_out -= {"architectures", "imports"}
-    fields = {"format": lock.oldest_format} | lock.model_dump(exclude=left_out - {"kinds"}, exclude_none=True)
+    left_out |= set() if lock.debian else {"debian"}
+    version = 4 if lock.debian else lock.oldest_format
+    fields = {"format": version} | lock.model_dump(exclude=left_out - {"kinds"}, exclude_none=True)
     write_text(path, text(fields, "", "") + "\n")
     return path

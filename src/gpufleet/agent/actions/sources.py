@@ -13,10 +13,12 @@ from contextlib import suppress
 from typing import Any, Mapping
 from urllib.parse import unquote, urlsplit
 
+from ..core.common import HostError
 from ..core.disk import text_or_empty
 from ..core.processes import login_environment
+from .driver.apt_sources import repositories
 
-_SETTING = re.compile(r"(?i)(pip|uv|hf|modelscope|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc")
+_SETTING = re.compile(r"(?i)(pip|uv|hf|modelscope|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc|debian_mirror")
 STALL_SECONDS = 120
 
 
@@ -79,6 +81,21 @@ class Sources:
                 context.load_verify_locations(bundle)
         self.opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
 
+    def debian_mirror(self, archive: str) -> str:
+        """Of "debian" or "debian-security": DEBIAN_MIRROR, or else the one that this machine's apt uses."""
+        given = self.env.get("DEBIAN_MIRROR")
+        known = sorted((url.rstrip("/") for url in ([given] if given else repositories())), key=len)
+        main = [url for url in known if given or url.endswith("/debian")]
+        candidates = [url for url in known if url.endswith(f"/{archive}")]
+        candidates += [url + archive[len("debian") :] for url in main]
+        if not candidates:
+            raise HostError(
+                "the stack has packages of Debian, and this machine knows no mirror of it",
+                "Set DEBIAN_MIRROR to the address of one, which ends in /debian: in the host's `download_env`, "
+                "or in the environment for `invoke bundle` and `invoke lock`.",
+            )
+        return candidates[0]
+
     def open(self, url: str) -> Any:
         parts = urlsplit(url)
         request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
@@ -90,7 +107,7 @@ class Sources:
 
     def _login(self, url: str) -> str | None:
         wanted = urlsplit(url)
-        for source in map(urlsplit, [url, *self.indexes, self.channel]):
+        for source in map(urlsplit, [url, *self.indexes, self.channel, self.env.get("DEBIAN_MIRROR", "")]):
             if source.username and (source.hostname, source.port) == (wanted.hostname, wanted.port):
                 return f"{unquote(source.username)}:{unquote(source.password or '')}"
         with suppress(OSError, netrc.NetrcParseError):

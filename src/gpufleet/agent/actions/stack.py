@@ -15,7 +15,7 @@ from ..core.common import HostError, run, say
 from ..core.disk import delete, swap_link, write_text
 from ..core.layout import LEFT_OVER, Layout, site_packages, stack_environment
 from ..probe.runtime import prove
-from . import cuda_home, lifecycle, wheels
+from . import cuda_home, debs, lifecycle, wheels
 from .claim import changing
 from .sources import Sources
 from .store import download, path_in
@@ -99,11 +99,11 @@ class _Builder:
             download(self.layout.files, packages, self.sources)
 
     def download_all(self) -> None:
-        self.download([self.lock["installer"], *self.lock["conda"], *self.lock["pypi"]])
+        self.download([self.lock["installer"], *self.lock["conda"], *self.lock["debian"], *self.lock["pypi"]])
         self.sources = None
 
     def build_all(self) -> None:
-        self.download([self.lock["installer"], *self.lock["conda"]])
+        self.download([self.lock["installer"], *self.lock["conda"], *self.lock["debian"]])
         if (self.folder / LEFT_OVER).exists():
             aside = self.folder.rename(self.folder.with_name(f"{self.folder.name}.left-{int(time.time())}"))
             say(f"the files that were left in {self.folder} are now in {aside}")
@@ -167,6 +167,8 @@ class _Builder:
             env=self.env,
             doing=f"installing Python and {len(urls) - 1} more conda packages",
         )
+        for package in self.lock["debian"]:
+            debs.unpack(path_in(self.layout.files, package), self.folder)
         for name, program in COMPILERS.items():
             if (self.folder / "bin" / f"x86_64-conda-linux-gnu-{program}").exists():
                 swap_link(self.folder / "bin" / name, f"x86_64-conda-linux-gnu-{program}")

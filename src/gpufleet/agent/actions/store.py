@@ -38,6 +38,10 @@ def _intact(store: Path, file: StoredFile) -> bool:
 
 
 def _locations(file: Package, sources: Sources) -> Iterator[str]:
+    if file["file"].endswith(".deb"):
+        archive, _, folder = (file["subdir"] or "").partition("/")
+        yield f"{sources.debian_mirror(archive)}/{folder}/{file['file']}"
+        return
     if file.get("subdir"):
         yield f"{sources.channel}/{file['subdir']}/{file['file']}"
         return
@@ -83,11 +87,14 @@ class _Download:
                     raise
                 reason = str(error)
         origin = self.sources.channel if file.get("subdir") else self.sources.index
-        raise HostError(
-            mask_credentials(f"cannot download {file['file']} from {origin}: {reason}"),
+        fix = (
             "Check the index and proxy settings (`download_env`). For a host without internet, "
-            "run `invoke bundle` and set `bundle`.",
+            "run `invoke bundle` and set `bundle`."
         )
+        if file["file"].endswith(".deb"):
+            origin = self.sources.debian_mirror((file["subdir"] or "").partition("/")[0])
+            fix += " If Debian has replaced it with an update, run `invoke lock --stack NAME` for its stack."
+        raise HostError(mask_credentials(f"cannot download {file['file']} from {origin}: {reason}"), fix)
 
     def _save(self, url: str, file: Package) -> bool:
         target = path_in(self.store, file)

@@ -43,7 +43,7 @@ class Package(StoredFile):
     name: str
     version: str
     subdir: str | None
-    """Of the conda channel. None for a package of PyPI."""
+    """Of the conda channel, or of Debian's archives. None for a package of PyPI."""
 
 
 class SentLock(TypedDict):
@@ -58,6 +58,7 @@ class SentLock(TypedDict):
     bytecode: bool
     installer: Package
     conda: list[Package]
+    debian: list[Package]
     pypi: list[Package]
 
 

@@ -33,6 +33,13 @@ def _urls(path: Path) -> list[str]:
     return found
 
 
+def repositories() -> list[str]:
+    """The web addresses of the machine's own entries. Debian's cloud images keep theirs in lists of mirrors."""
+    urls = [url for path in (APT / "sources.list", *others()) for url in _urls(path)]
+    lists = [url[len("mirror+file:") :] for url in urls if url.startswith("mirror+file:")]
+    return [url for url in [*urls, *" ".join(map(text_or_empty, lists)).split()] if re.match("https?://", url)]
+
+
 def _place(url: str) -> str:
     """apt tells repositories apart by neither the scheme, the login nor the last slash."""
     return re.sub(r"^[\w+]+:/*([^/]*@)?", "", url.replace("$(ARCH)", "amd64")).rstrip("/")
