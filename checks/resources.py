@@ -78,7 +78,7 @@ def _judge_limits(host: Host, whose: str, limits: Limits) -> Finding:
     fix = "Raise it: Limit... in a systemd unit, /etc/security/limits.d for a login, or --ulimit for a container."
     if limits.files is not None and limits.files < wanted.open_files:
         return fail(f"{whose} may open only {limits.files} files", fix)
-    if limits.processes is not None and limits.processes < wanted.processes:
+    if limits.processes and limits.processes < wanted.processes:  # HAProxy lowers its own to 0, once it has its threads
         return warn(f"{whose} may have only {limits.processes} processes and threads", fix)
     locked = limits.locked_memory
     if (

@@ -5,8 +5,20 @@ from functools import cache
 from pydantic import TypeAdapter
 
 from gpufleet.agent.core.common import HostError
+from gpufleet.agent.core.drift import reloadable_digest
 from gpufleet.agent.protocol import results as result_types
-from gpufleet.agent.trials import collective, compute, fastchat, fastchat_tasks, mii, openai, shell, torchserve, web
+from gpufleet.agent.trials import (
+    collective,
+    compute,
+    fastchat,
+    fastchat_tasks,
+    gateway,
+    mii,
+    openai,
+    shell,
+    torchserve,
+    web,
+)
 from gpufleet.fleet.fleet import build_fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
@@ -23,6 +35,7 @@ from tests.support import ROOT
 COMMIT = "a" * 40
 # The checks that only an engine's own test file has a service for.
 ENGINE_CHECKS = {kind.generate_check for kind in KINDS if issubclass(kind, OpenAIEngine)} | {"service.replicas"}
+ENGINE_CHECKS |= {"gateway.routes", "gateway.certificate", "gateway.generate"}
 WORKER = {"name": "w", "model": "org/model"}
 TORCHSERVE = {"name": "ts", "models": {"m": {"handler": "models/text_classifier.py", "sample": "text"}}}
 EXTENSIONS = {
@@ -120,6 +133,8 @@ def after_deploy(plan):
         entry["name"]: {key: entry[key] for key in ("manager", "env", "definition", "digest", "files")} | running
         for entry in plan.release["services"]
     }
+    for entry in (entry for entry in plan.release["services"] if "reload" in entry):
+        services[entry["name"]]["loaded"] = reloadable_digest(entry)
     listeners = [
         {
             "address": one.bind,
@@ -150,9 +165,16 @@ def after_deploy(plan):
     return Snapshot.model_validate(plan.snapshot.model_dump() | found)
 
 
+def seen_route(replica, **changes):
+    route = {"host": replica.host, "name": replica.name, "address": replica.bind, "port": replica.port}
+    route |= {"models": replica.spec.served_names(replica.managed), "state": "up", "check": "", "stranger": 401}
+    return route | changes
+
+
 def _healthy(service, trial):
     """What a trial finds where all is well."""
     workers = {peer.url: ["w", "model"] for peer in getattr(service, "upstreams", []) if peer.listener}
+    routes = [seen_route(one) for one in service.upstreams] if trial.function is gateway.routes else []
     model = {"registered": True, "wanted": 1, "workers": ["READY"], "prediction": {"error": None}}
     embeds = trial.arguments.get("declared") == "embed"
     task = "embed" if embeds else "generate"
@@ -169,6 +191,7 @@ def _healthy(service, trial):
         fastchat_tasks.embed: vectors if embeds else other_task,
         openai.generate: text | {"busy": None},
         openai.embed: vectors,
+        gateway.routes: {"replicas": routes, "strangers": [401, 401], "passed_on": [], "certificate": None},
         mii.examine: text,
         compute.gpus: {"faults": []},
         compute.extension: {"op": trial.arguments.get("op"), "step": None, "ran": True, "gap": 1e-6},

@@ -185,6 +185,7 @@ def test_the_trials_that_releases_store_keep_their_arguments():
         "draining.worker": "url controller_url flag",
         "draining.torchserve": "management key_file",
         "draining.engine": "url page statuses gauges key",
+        "draining.gateway": "command user",
         "openai.ready": "url page statuses model samples check key",
         "web.answers": "url statuses",
         "torchserve.ready": "url samples management key_file",

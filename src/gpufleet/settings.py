@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
@@ -44,6 +44,11 @@ class Settings(BaseModel):
         return data
 
 
+class SecretSource(Protocol):
+    def read(self, workspace: Path) -> str:
+        """What its host is to have. Raises Invalid."""
+
+
 class Secret(Settings):
     """Where a secret is found on the control machine. The value itself is never kept in settings."""
 
@@ -57,19 +62,26 @@ class Secret(Settings):
             raise Invalid("a secret is not written in the inventory", 'Give {"env": "NAME"} or {"file": "PATH"}.')
         return data
 
-    def read(self, workspace: Path) -> str:
-        source = self.file or f"the environment variable {self.env}"
+    @property
+    def source(self) -> str:
+        return self.file or f"the environment variable {self.env}"
+
+    def text(self, workspace: Path) -> str:
         try:
             if self.file:
                 value = in_workspace(workspace, self.file).read_text("utf-8-sig", errors="replace").strip()
             else:
                 value = os.environ.get(self.env or "", "").strip()
         except OSError as error:
-            raise Invalid(f"cannot read {source}: {error.strerror}", "Put the secret there.") from None
+            raise Invalid(f"cannot read {self.source}: {error.strerror}", "Put the secret there.") from None
         if not value:
-            raise Invalid(f"{source} is empty or not set", "Put the secret there.")
+            raise Invalid(f"{self.source} is empty or not set", "Put the secret there.")
+        return value
+
+    def read(self, workspace: Path) -> str:
+        value = self.text(workspace)
         if not re.fullmatch(r"[!-~]+", value):
-            raise Invalid(f"{source} holds more than one word of ASCII", "Keep only the secret there, as UTF-8.")
+            raise Invalid(f"{self.source} holds more than one word of ASCII", "Keep only the secret there, as UTF-8.")
         return value
 
 
@@ -121,6 +133,10 @@ def is_loopback(address: str) -> bool:
 
 def is_wildcard(address: str) -> bool:
     return address in ("0.0.0.0", "::")
+
+
+def with_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def parse_gpus(value: Any) -> list[int | str]:

@@ -76,6 +76,7 @@ class Bench:
     def __init__(self, prefix):
         self.layout = Layout(str(prefix), getpass.getuser())
         self.manager = FakeManager(self.layout)
+        self.further_keys = lambda name, definition: {}
 
     def answer(self, request):
         action, _, name = request.path[1:].partition("/")
@@ -104,6 +105,7 @@ class Bench:
         entries = [
             {"name": name, "manager": "fake", "digest": digest_of(text), "definition": text, "files": {"conf": text}}
             | {"env": {}, "gpus": [], "allotted_ports": {}}
+            | self.further_keys(name, text)
             for name, text in definitions.items()
         ]
         for entry in entries if routes else []:

@@ -31,7 +31,14 @@ def warnings(data, removals=()):
 
 
 def test_every_kind_can_be_under_serve_and_starts_in_its_turn():
-    entries = [VLLM, {"kind": "mii", **WORKER, "name": "m"}, {"kind": "torchserve", **TORCHSERVE}, worker()]
+    entries = [
+        {"kind": "gateway", "port": 7000},
+        {"kind": "llamacpp", "name": "l", "model": "/m.gguf"},
+        VLLM,
+        {"kind": "mii", **WORKER, "name": "m"},
+        {"kind": "torchserve", **TORCHSERVE},
+        worker(),
+    ]
     host = host_of({"serve": [*entries, {"kind": "fastchat_web"}, API, CONTROLLER]})
     assert [type(spec) for spec in host.services.values()] == KINDS
     assert list(host.services) == [f"serve[{index}]" for index in reversed(range(len(KINDS)))]
@@ -46,7 +53,7 @@ def test_serve_mixes_with_the_keys_of_kinds():
     ("data", "key", "words"),
     [
         ({"serve": [UNKNOWN]}, "serve[0].kind", "Choose from: fastchat_api, fastchat_controller"),
-        ({"serve": [{"kind": "gateway"}]}, "serve[0].kind", 'add "own_keys": ["serve"]'),
+        ({"serve": [{"kind": "website"}]}, "serve[0].kind", 'add "own_keys": ["serve"]'),
         ({"serve": [worker(kind="fastchat_workers")]}, "serve[0].kind", "Did you mean 'fastchat_worker'?"),
         ({"serve": [{"kind": ["mii"]}]}, "serve[0].kind", "list is not allowed"),
         ({"serve": [CONTROLLER, WORKER]}, "serve[1].kind", "has no kind"),

@@ -37,7 +37,7 @@ def deploy_and_validate(context: Context) -> int:
     if status := run_deploy(context, own_deploy(), context.limit.split(",") if context.limit else []):
         return status
     print(flush=True)
-    return show_validation(context)
+    return show_validation(context, with_urls=True)
 
 
 def deploy(inventory: str, limit: str | None) -> int:

@@ -19,6 +19,7 @@ from gpufleet.report.findings import findings_text
 from gpufleet.report.terminal import show
 from gpufleet.resources import BUNDLED
 from gpufleet.rollout.driver import Driver, RebootNeeded
+from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.maintenance import is_in_service, withdraw
 from gpufleet.rollout.snapshots import PATIENT_SECONDS, collect_settled
 from gpufleet.snapshot.records import Acceptance
@@ -169,7 +170,9 @@ class Onboarding:
             started = self.record.state == "checked" and not self.was_serving
             self._note(state="refused", reasons=reasons)
             if started:
-                withdraw(self.context.remotes, self.name, self.snapshot, self.validation.plan[self.name].services)
+                plan, remotes = self.validation.plan, self.context.remotes
+                with Gateways(self.context.fleet, plan, remotes).following(self.name, self.snapshot):
+                    withdraw(remotes, self.name, self.snapshot, plan[self.name].services)
         else:
             self._note(state="accepted", reasons=[])
 

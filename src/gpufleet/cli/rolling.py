@@ -7,6 +7,7 @@ from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context
 from gpufleet.plan.batches import Schedule
 from gpufleet.plan.model import Plan
+from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.loop import Rollout
 from gpufleet.rollout.moves import Move, Restart
 
@@ -24,6 +25,7 @@ def restarts(context: Context, plan: Plan, due: Mapping[str, list[str]]) -> dict
 def roll(context: Context, plan: Plan, moves: Mapping[str, Move], one_change: bool = True) -> dict[str, HostError]:
     """Return the failures, by host."""
     schedule = Schedule(plan, list(moves), one_change)
-    rollout = Rollout(schedule, context.remotes, lambda line: print(line, file=sys.stderr, flush=True))
+    gateways = Gateways(context.fleet, plan, context.remotes)
+    rollout = Rollout(schedule, context.remotes, lambda line: print(line, file=sys.stderr, flush=True), gateways)
     rollout.run(moves)
     return rollout.failures

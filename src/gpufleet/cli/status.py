@@ -5,13 +5,17 @@ from typing import Any
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context, report
 from gpufleet.plan.model import HostPlan, Plan
+from gpufleet.report.gateways import urls_to_hand_out
 from gpufleet.report.terminal import as_json, columns, show
-from gpufleet.services.base import PlannedService
+from gpufleet.services.base import PlannedService, is_kind
+from gpufleet.services.gateway import Gateway
 
 
 def _state(host: HostPlan, service: PlannedService) -> dict[str, Any]:
     seen = host.snapshot.services.get(service.name) if host.snapshot else None
     url = service.url if service.address else None
+    if is_kind(service, Gateway):
+        url = service.spec.public_url(service, host.address)
     if host.snapshot is None or "services" in host.snapshot.errors:
         state = "maintenance" if service.maintenance else "unknown"
     elif seen is None:
@@ -75,6 +79,6 @@ def status(inventory: str, limit: str | None, format: str, timeout: int) -> int:
     context = Context(inventory, limit)
     plan, failures = context.plan(timeout, with_peers=False)
     hosts = _status_document(plan, context.hosts, failures)
-    show(as_json({"hosts": hosts}) if format == "json" else columns(_status_rows(hosts)))
+    show(as_json({"hosts": hosts}) if format == "json" else [*columns(_status_rows(hosts)), *urls_to_hand_out(plan)])
     states = {service["state"] for host in hosts.values() for service in host["services"]}
     return report(failures) or int(not states <= {"running", "maintenance"})

@@ -10,6 +10,7 @@ from rich.text import Text
 from gpufleet.cli.context import Context
 from gpufleet.errors import UsageError
 from gpufleet.report.findings import findings_document, findings_text
+from gpufleet.report.gateways import urls_to_hand_out
 from gpufleet.report.machines import junit, prometheus
 from gpufleet.report.page import page
 from gpufleet.report.terminal import as_json, show
@@ -35,6 +36,7 @@ def show_validation(
     format: str = "text",
     output: str | None = None,
     timeout: float = PROBE_SECONDS,
+    with_urls: bool = False,
 ) -> int:
     selected = select_checks(context.checks, only)
     if output and not Path(output).resolve().parent.is_dir():
@@ -42,7 +44,7 @@ def show_validation(
     findings, validation = examine(context, selected, deep, timeout)
     ok = all_well(findings, strict)
     reports: dict[str, Callable[[], Iterable[Text]]] = {
-        "text": lambda: findings_text(findings, ok),
+        "text": lambda: [*findings_text(findings, ok), *urls_to_hand_out(validation.plan if with_urls else {})],
         "json": lambda: as_json(findings_document(findings, ok)),
         "junit": lambda: [Text(junit(findings, strict))],
         "prometheus": lambda: [Text(prometheus(findings, ok))],

@@ -15,7 +15,7 @@ from gpufleet.fleet.replica_sets import ReplicaSet, replica_issues, replica_sets
 from gpufleet.fleet.stacks import stack_issues
 from gpufleet.graphs import reached
 from gpufleet.services.base import DeclaredService, Service, ServicesByKind
-from gpufleet.settings import Invalid, ModelRef, Secret, is_loopback, is_wildcard
+from gpufleet.settings import Invalid, ModelRef, Secret, SecretSource, is_loopback, is_wildcard
 from gpufleet.snapshot.records import Replica
 from gpufleet.stacks.lock import Lockfile, load_locks
 
@@ -116,7 +116,7 @@ class Fleet:
         found |= {peer.host for name in walled for one in self.services[name] for peer in one.clients}
         return self.with_candidates({*names, *found})
 
-    def read_secret(self, host: str, key: str, secret: Secret) -> str:
+    def read_secret(self, host: str, key: str, secret: SecretSource) -> str:
         try:
             return secret.read(self.workspace)
         except Invalid as error:

@@ -111,7 +111,7 @@ class SwitchQueue:
             deploy, failed = next(iter(ready.values())).deploy, compat.failed_hosts(self.state)
             later = [name for name, one in self._steps.items() if name not in failed and one.has_work]
             schedule = Schedule(deploy.plan, [*ready, *later])
-            self._rollout = Rollout(schedule, deploy.remotes, lambda line: logger.info(f"    {line}"))
+            self._rollout = Rollout(schedule, deploy.remotes, lambda line: logger.info(f"    {line}"), deploy.gateways)
         return self._rollout
 
     def advance(self) -> None:

@@ -96,7 +96,8 @@ def _take_out(step: Step) -> Work | None:
             raise HostError("the host still serves, since a switch failed", f"To stop it anyway: --limit {step.name}")
         if missing := sorted(plan.successors - queue.switched) if runs_replica else []:
             raise HostError(f"the host still serves, since its successor is not up on {missing[0]}", "Deploy again.")
-        withdraw(deploy.remotes, step.name, snapshot, deploy.plan[step.name].services)
+        with deploy.gateways.following(step.name, snapshot):
+            withdraw(deploy.remotes, step.name, snapshot, deploy.plan[step.name].services)
 
     return take_out if is_in_service(snapshot) else None
 
@@ -118,6 +119,7 @@ def wait_for_services(**arguments: Unpack[GlobalArguments]) -> Outcome:
         for name in switches_of(step.host.state).ready_to_wait(deploy.plan, step.name):
             wait_until_ready(deploy.remotes, deploy.changes(name).plan.services)
             traffic.put_back(deploy.remotes, deploy.plan[name].services)  # an interrupted deploy may have left it out
+            deploy.gateways.settle(name)
 
     return step.add(lambda step: wait, looks=True)
 

@@ -121,6 +121,14 @@ def _entry(plan: HostPlan, service: PlannedService, process: Process | None, man
     if process.reload:
         entry["files"] = files | process.reload.files
         entry["reload"] = {"files": sorted(process.reload.files), "command": list(process.reload.command)}
+        if process.reload.secrets:
+            entry["reload"]["secrets"] = list(process.reload.secrets)
+        if process.reload.update:
+            entry["reload"]["update"] = list(process.reload.update)
+    if made := service.spec.made_secrets(service):
+        entry["made_secrets"] = made
+    if endpoint := service.spec.endpoint(service):
+        entry["endpoint"] = endpoint
     return entry
 
 

@@ -11,6 +11,7 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.model import Plan
+from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.install import Installer
 from gpufleet.rollout.snapshots import PATIENT_SECONDS, collect_settled
 from gpufleet.services.base import Pin
@@ -55,6 +56,7 @@ class Deploy:
         found = self._collect(names)
         self._replicas = collect_replicas(fleet, remotes, found, {*names, *lost}, PROBE_SECONDS)
         self._make_plan(found)
+        self.gateways = Gateways(fleet, self.plan, remotes, {*lost, *self._failures})
 
     def examine_again(self, names: list[str]) -> None:
         """Take new snapshots of hosts that something else has changed, and plan with those."""

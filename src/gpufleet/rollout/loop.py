@@ -1,13 +1,14 @@
 """The one loop by which deploy, rollback, restart and repair move services."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.batches import Schedule
 from gpufleet.rollout import readiness, traffic
+from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.moves import Move
 from gpufleet.rollout.partners import Partners
 from gpufleet.transport.remote import Remote, on_each
@@ -16,8 +17,14 @@ from gpufleet.transport.remote import Remote, on_each
 class Rollout:
     """`remotes` has every host, since a service's trials may name any."""
 
-    def __init__(self, schedule: Schedule, remotes: Mapping[str, Remote], announce: Callable[[str], None]) -> None:
-        self.schedule, self.remotes, self.announce = schedule, remotes, announce
+    def __init__(
+        self,
+        schedule: Schedule,
+        remotes: Mapping[str, Remote],
+        announce: Callable[[str], None],
+        gateways: Gateways | None = None,
+    ) -> None:
+        self.schedule, self.remotes, self.announce, self.gateways = schedule, remotes, announce, gateways
         self.outcomes: dict[str, HostError | None] = {}
 
     @property
@@ -49,6 +56,11 @@ class Rollout:
     def _move(self, name: str, move: Move, covered: list[str], partners: Partners) -> None:
         move.preflight(self.remotes)
         partners.meet(name)
+        spanning = [one.name for one in move.running if one.members]
+        with self.gateways.following(name, move.snapshot, spanning) if self.gateways else nullcontext():
+            self._activate(name, move, covered, partners)
+
+    def _activate(self, name: str, move: Move, covered: list[str], partners: Partners) -> None:
         try:
             traffic.take_out(self.remotes, move.running, covered)
             traffic.drain(self.remotes, move.running, covered)

@@ -184,6 +184,10 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
             flags += [] if self._values(spellings) else [spellings.split()[1], str(value)]
         return flags + ["--kv-unified"] * (sizes.unified and not self._values(UNIFIED))
 
+    def health_page(self, planned: PlannedService) -> str:
+        """Unlike /health it needs the key, and unlike /slots it does not wait for the end of a long prompt's batch."""
+        return "/props"
+
     def process(self, planned: PlannedService) -> Process:
         # With its devices named, it ends where CUDA fails, and does not fall back to the CPU or take up Vulkan.
         devices = ",".join(f"CUDA{index}" for index in range(len(planned.gpus))) or "none"

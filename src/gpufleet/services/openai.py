@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from gpufleet.agent.actions import drain_engine
 from gpufleet.agent.probe.model_task import EMBED, GENERATE
+from gpufleet.agent.protocol.releases import Endpoint
 from gpufleet.agent.protocol.results import Answer, ApiKey, Embedding, Generation, HttpStatus
 from gpufleet.agent.trials import openai
 from gpufleet.errors import PlanProblem
@@ -25,10 +26,12 @@ from gpufleet.services.base import (
 )
 from gpufleet.services.language import EMBEDDING, GENERATION, AnswersPrompts, Backend, by_served_name
 from gpufleet.services.replicas import Replicated
-from gpufleet.settings import Invalid, Seconds, is_loopback
+from gpufleet.settings import Invalid, Seconds, Secret, is_loopback
 from gpufleet.snapshot.host import Listener
 
 Backends = list[PlannedService[Backend]]
+# The secret of a replica behind a gateway, where the inventory gives it none.
+MADE_KEY = "replica_key"
 
 
 class OpenAIServer(Listens, TakesKey, AnswersPrompts):
@@ -66,6 +69,9 @@ class OpenAIServer(Listens, TakesKey, AnswersPrompts):
         if planned.listener:
             yield self.page_trial(planned)
 
+    def client_key(self) -> Secret | None:
+        return self.api_key
+
     def example(self, planned: PlannedService, key_command: str) -> tuple[str, list[str]] | None:
         embeds = self.served_models(planned)
         model = min(embeds, key=embeds.__getitem__, default=None)
@@ -82,8 +88,8 @@ class OpenAIServer(Listens, TakesKey, AnswersPrompts):
             body["messages"] = [{"role": "user", "content": question}]
         words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
         key = []
-        if self.api_key:
-            value = f"${self.api_key.env}" if self.api_key.env else f"$(cat {shlex.quote(self.api_key.file or '')})"
+        if secret := self.client_key():
+            value = f"${secret.env}" if secret.env else f"$(cat {shlex.quote(secret.file or '')})"
             key = ["-H", f'"Authorization: Bearer {value}"']
         return f"{what} from {model}", [*map(shlex.quote, words), *key]
 
@@ -107,7 +113,31 @@ class OpenAIEngine(OpenAIServer, Replicated):
         return {self._model(planned): self.task_of(planned) == EMBED}
 
     def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
-        return [] if self.api_key else [planned.port]
+        return [] if self.key_file(planned) else [planned.port]
+
+    def _is_routed(self, planned: PlannedService) -> bool:
+        return planned.managed and bool(of_kind(planned.clients, OpenAIFront))
+
+    def made_secrets(self, planned: PlannedService) -> list[str]:
+        return [MADE_KEY] if self._is_routed(planned) and not self.api_key else []
+
+    def key_file(self, planned: PlannedService) -> str | None:
+        return str(planned.secret_file(MADE_KEY)) if self.made_secrets(planned) else super().key_file(planned)
+
+    def health_page(self, planned: PlannedService) -> str:
+        """Gateways ask for it every 2 s, with the key. It must give 200 within 8 s, however busy the engine is."""
+        return "/health"
+
+    def endpoint(self, planned: PlannedService) -> Endpoint | None:
+        if not self._is_routed(planned):
+            return None
+        return {
+            "models": self.served_names(planned.managed),
+            "bind": planned.bind,
+            "port": planned.port,
+            "health_page": self.health_page(planned),
+            "secret": "api_key" if self.api_key else MADE_KEY,
+        }
 
     def pools(self, planned: PlannedService) -> list[str]:
         return self.served_names(planned.managed)

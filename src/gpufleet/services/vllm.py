@@ -210,7 +210,7 @@ class Vllm(Spanning):
             *self._parallel_flags(planned),
             *self._memory_flags(planned),
             *(["--middleware", "vllm_guard.RequireKey"] if self.key_file(planned) else []),
-            *("--disable-access-log-for-endpoints", "/health,/metrics"),
+            *("--disable-access-log-for-endpoints", "/health,/health_generate,/metrics"),
         ]
 
     def _network(self, planned: PlannedService) -> dict[str, str]:
@@ -225,6 +225,11 @@ class Vllm(Spanning):
         # vLLM takes an empty list for GPUs that are yet to be assigned.
         gpus = gpu_variables(planned.gpus, _by_index(planned)) if planned.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
         return gpus | OFFLINE | self._network(planned) | compilers
+
+    def health_page(self, planned: PlannedService) -> str:
+        """/health stays 200 with a frozen worker. Only newer releases have the page that does not."""
+        version = planned.lock.version_of("vllm") if planned.lock else None
+        return "/health_generate?timeout_s=7" if version and Version(version) >= Version("0.35") else "/health"
 
     def process(self, planned: PlannedService) -> Process:
         own = {

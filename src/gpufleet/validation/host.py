@@ -97,6 +97,10 @@ class Host:
             return self._validation.fault(subject, None, check_ids)
         return self._validation.fault(self.name if isinstance(subject, StackPlan) else subject.host, subject, check_ids)
 
+    def knows(self, name: str) -> bool:
+        """Whether the inventory has that host."""
+        return name in self._validation.plan
+
     def gpu_fault(self, service: PlannedService) -> Finding | None:
         """The failure of one of the GPUs that a service of this host has, or had at its deploy."""
         before = self.snapshot.remembered(service.name)

@@ -20,7 +20,7 @@ from ..core.supervisor import Supervisor
 from ..core.systemd import Systemd
 from ..probe import services
 from ..trials import readiness
-from . import lifecycle
+from . import lifecycle, rotation
 
 if TYPE_CHECKING:
     from ..protocol.releases import Health, Release, Secrets, ServiceEntry
@@ -94,6 +94,8 @@ class Switch:
             self._draft(None, folder / HEALTH, records.HEALTH.text({"services": self.health}))
         for name in self.due:
             self._stage_service(self.wanted[name])
+        for name in self.reloads:
+            self._stage_secrets(self.wanted[name])
         stacks = {"stack": release["stack"], "tools": release.get("tools")}
         links = {folder / name: f"../../stacks/{stack}" for name, stack in stacks.items() if stack}
         for link, target in {**links, self.layout.current: f"releases/{folder.name}"}.items():
@@ -111,8 +113,13 @@ class Switch:
         name, holder = service["name"], services.manager(self.layout, service["manager"])
         lifecycle.prepare(self.layout, service)
         self._draft(name, holder.definition(name), service["definition"])
-        ids = owner(self.layout.user)
-        for key, value in self.secrets.get(name, {}).items():
+        self._stage_secrets(service)
+
+    def _stage_secrets(self, service: ServiceEntry) -> None:
+        name, ids = service["name"], owner(self.layout.user)
+        kept = {key: read_text(self.layout.secret(name, key)) for key in service.get("made_secrets", [])}
+        made = {key: value or os.urandom(32).hex() for key, value in kept.items()}
+        for key, value in {**made, **self.secrets.get(name, {})}.items():
             self._draft(name, self.layout.secret(name, key), value, 0o400, ids)
 
     def _draft(
@@ -143,10 +150,12 @@ class Switch:
             Supervisor(self.layout).quit_if_idle()
             first = {name: one for name, one in self.health.items() if name not in later}
             readiness.wait(self.layout, first, give_up_early)
+            rotation.put_in(self.layout, self.wanted, first)
             if later:
                 self._stop(later)
                 self._start(later)
                 readiness.wait(self.layout, {name: self.health[name] for name in later}, give_up_early)
+                rotation.put_in(self.layout, self.wanted, later)
         finally:
             self.discard()
 
@@ -178,6 +187,7 @@ class Switch:
 
     def _stop(self, names: list[str]) -> None:
         """Before their files change: from here on, a rerun finds them due even if nothing else differs."""
+        rotation.take_out(self.layout, names)
         drain(self.running_health, [name for name in names if self.seen[name]["pid"]])
         holders = {name: services.manager(self.layout, self.seen[name]["manager"]) for name in reversed(names)}
         for name, holder in holders.items():
@@ -202,6 +212,9 @@ class Switch:
     def _reload(self) -> None:
         for name, reasons in self.reloads.items():
             say(f"reloading {name}: {'; '.join(reasons)}")
+            if self._drafts.get(name):
+                lifecycle.forget_loaded(self.layout, name)
+                self._commit(name)
             if pid := self.seen[name]["pid"]:
                 lifecycle.reload(self.layout, self.wanted[name], pid)
 
@@ -211,12 +224,18 @@ class Restart(Switch):
 
     changes_files = False
 
-    def __init__(self, layout: Layout, release: Release, names: list[str]) -> None:
+    def __init__(self, layout: Layout, release: Release, names: list[str], gently: bool = False) -> None:
         health = history.health_or_default(layout, release)
         super().__init__(layout, release, {name: one for name, one in health.items() if name in names}, {})
         self.seen = {name: seen for name, seen in self.seen.items() if name in names}
-        self.due = {name: ["a restart was asked for"] for name in self.wanted if name in names}
-        self.reloads = {}
+        asked = {name: ["a restart was asked for"] for name in self.wanted if name in names}
+        self.reloads = {name: why for name, why in asked.items() if gently and self._renews_itself(name)}
+        self.due = {name: why for name, why in asked.items() if name not in self.reloads}
+
+    def _renews_itself(self, name: str) -> bool:
+        """A gateway that is well gets a new worker by a reload, and never closes its port."""
+        is_as_deployed = name not in self.due and not self.seen[name]["overrides"]
+        return history.is_gateway(self.wanted[name]) and is_as_deployed and self._can_stand_by(name)
 
     def _write_drafts(self) -> None:
         for name in self.due:

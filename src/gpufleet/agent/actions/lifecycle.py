@@ -7,7 +7,7 @@ import stat
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterable
+from typing import TYPE_CHECKING, Iterable, Mapping
 
 from ..core import history, records
 from ..core.common import run, say
@@ -56,19 +56,24 @@ def start(layout: Layout, service: ServiceEntry) -> None:
     _note(layout, service, began)
 
 
+def run_as(user: str, command: list[str], seconds: float, label: str, env: Mapping[str, str] | None = None) -> None:
+    """Run a service's own command as the services' user."""
+    ids = owner(user)
+    as_user = bool(ids and ids[0])  # a service of root's could not be signalled by nobody
+    run(command, seconds, label=label, env=env or {"LANG": "C.UTF-8"}, found=as_user, user=user)
+
+
+def forget_loaded(layout: Layout, name: str) -> None:
+    """Before its secrets change: from here on, a rerun reloads it even if nothing else differs."""
+    write_text(
+        layout.started(name), records.STARTED.text({**last_start(layout, name), "loaded": ""}), spares=layout.spares
+    )
+
+
 def reload(layout: Layout, service: ServiceEntry, pid: int) -> None:
     """Make a running service read its reloadable files, once they are in place."""
     name, env = service["name"], {**service["env"], "MAINPID": str(pid)}
-    ids = owner(layout.user)
-    as_user = bool(ids and ids[0])  # a service of root's could not be signalled by nobody
-    run(
-        service["reload"]["command"],
-        RELOAD_SECONDS,
-        label=f"reloading {name}",
-        env=env,
-        found=as_user,
-        user=layout.user,
-    )
+    run_as(layout.user, service["reload"]["command"], RELOAD_SECONDS, f"reloading {name}", env)
     _note(layout, service, last_start(layout, name)["time"])
 
 

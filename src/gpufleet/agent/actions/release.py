@@ -14,7 +14,7 @@ from ..core.lease import flocked
 from ..core.prefix import distrust, is_installed
 from ..probe import logs, services
 from ..trials.readiness import Unready
-from . import firewall, lifecycle, removal
+from . import firewall, lifecycle, removal, rotation
 from .activate import Restart, Switch, drain
 from .claim import holding
 
@@ -122,7 +122,7 @@ def restart(layout: Layout, names: list[str], covered: list[str]) -> None:
             raise HostError(
                 f"the current release cannot be read, or has no {missing}", "Run `invoke repair`, or deploy."
             )
-        again = Restart(layout, release, names)
+        again = Restart(layout, release, names, gently=True)
         _try(layout, again, covered, release["id"], going_back=True)
 
 
@@ -149,6 +149,7 @@ def withdraw(layout: Layout) -> None:
     with flocked(layout):
         run_to_the_end()
         seen = services.observe(layout)
+        rotation.take_out(layout, seen)
         drain(history.health_of(layout.current), [name for name in seen if seen[name]["pid"]])
         lifecycle.stop_all(layout)
         for name in seen:

@@ -14,7 +14,7 @@ from ..core.common import HostError, say
 from ..core.deleting import delete, is_beyond_a_mount
 from ..core.disk import read_record, write_text
 from ..core.fingerprint import RECORD
-from ..core.layout import HEALTH, LEFT_OVER, RELEASE, TOOLS, Layout
+from ..core.layout import HEALTH, LEFT_OVER, RELEASE, ROUTES, TOOLS, Layout
 from ..core.prefix import read_marker
 from ..probe.model_files import MANIFEST
 from . import service_user
@@ -64,8 +64,12 @@ def _secrets_of(layout: Layout, folder: Path) -> set[Path]:
     health = history.health_of(folder)
     return {
         layout.secret(name, key)
-        for name in history.services(layout, folder.name)
-        for key in (health[name]["secrets"] if name in health else [_FIRST_SECRET])
+        for name, entry in history.services(layout, folder.name).items()
+        for key in (
+            *(health[name]["secrets"] if name in health else [_FIRST_SECRET]),
+            *entry.get("made_secrets", []),
+            *([ROUTES] if history.is_gateway(entry) else []),
+        )
     }
 
 
@@ -206,7 +210,8 @@ def _forget(layout: Layout) -> None:
     """The records go last, so that a removal that was cut short can be run again."""
     for path in [*layout.spares, *_matching(layout.prefix, layout.current.name)]:
         delete(path)
-    _delete_named(layout.history.parent, *(path.name for path in layout.host_records()))
+    own = [layout.rotation, layout.follower, layout.routing_lock, *layout.host_records()]
+    _delete_named(layout.history.parent, *(path.name for path in own))
     _drop_if_empty(layout.files, layout.incoming, layout.wheels, layout.supervisor / "programs", *layout.owned())
     _delete_named(layout.prefix, layout.flock.name, layout.marker.name)
     _say_left(layout.prefix)

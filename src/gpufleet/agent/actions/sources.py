@@ -18,7 +18,9 @@ from ..core.disk import text_or_empty
 from ..core.processes import login_environment
 from .driver.apt_sources import repositories
 
-_SETTING = re.compile(r"(?i)(pip|uv|hf|modelscope|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc|debian_mirror")
+_SETTING = re.compile(
+    r"(?i)(pip|uv|hf|modelscope|conda|mamba)_.*|.*_proxy|ssl_cert_.*|.*_ca_bundle|netrc|debian_mirror"
+)
 STALL_SECONDS = 120
 
 

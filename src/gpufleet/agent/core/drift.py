@@ -21,10 +21,16 @@ def reloadable_digest(service: ServiceEntry) -> str | None:
     return digest_of(_reloadable(service)) if "reload" in service else None
 
 
+def _reloadable_secrets(service: ServiceEntry) -> list[str]:
+    return service["reload"].get("secrets", []) if "reload" in service else []
+
+
 def reasons_to_reload(wanted: ServiceEntry, seen: SeenService) -> list[str]:
+    reasons = [f"its {name} has changed" for name in seen["stale_secrets"] if name in _reloadable_secrets(wanted)]
+    differing = [name for name, text in _reloadable(wanted).items() if seen["files"].get(name) != text]
     if "reload" in wanted and seen["loaded"] != reloadable_digest(wanted):
-        return [f"its {' or '.join(wanted['reload']['files'])} has changed"]
-    return [f"{name} was edited" for name, text in _reloadable(wanted).items() if seen["files"].get(name) != text]
+        return [*reasons, f"its {' or '.join(differing or wanted['reload']['files'])} has changed"]
+    return [*reasons, *(f"{name} was edited" for name in differing)]
 
 
 def changed_settings(wanted: ServiceEntry, seen: SeenService) -> list[str]:
@@ -37,7 +43,7 @@ def _reasons_to_restart(wanted: ServiceEntry, seen: SeenService) -> list[str]:
         return ["its settings have changed"]
     files = {name: text for name, text in wanted["files"].items() if name not in _reloadable(wanted)}
     reasons = [f"{name} was edited" for name, text in files.items() if seen["files"].get(name) != text]
-    reasons += [f"its {name} has changed" for name in seen["stale_secrets"]]
+    reasons += [f"its {name} has changed" for name in seen["stale_secrets"] if name not in _reloadable_secrets(wanted)]
     if seen["definition"] != wanted["definition"]:
         reasons.append(f"its {seen['manager']} file was edited")
     if seen["outdated"]:

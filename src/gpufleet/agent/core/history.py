@@ -40,6 +40,10 @@ def services(layout: Layout, name: str | None = None) -> dict[str, ServiceEntry]
     return {service["name"]: service for service in found["services"]} if found else {}
 
 
+def is_gateway(service: ServiceEntry) -> bool:
+    return "reload" in service and "update" in service["reload"]
+
+
 def stacks_of(release: Release) -> list[str]:
     """The ids of all the stacks that it needs."""
     return release.get("stacks") or ([release["stack"]] if release["stack"] else [])

@@ -18,6 +18,8 @@ TOOLS = "tools"
 LEFT_OVER = ".not-a-stack"
 # Goes before the id of a model from there. An id on Hugging Face has at most two parts, so none is mistaken for one.
 MODELSCOPE = "modelscope"
+# The secret of a gateway that holds its routing table.
+ROUTES = "routes"
 UNITS = Path("/etc/systemd/system")
 
 
@@ -34,9 +36,11 @@ class Layout:
         self.state = self.prefix / "state"
         records = self.host_records()
         self.history, self.failure, self.lease, self.acceptance, self.firewall, self.owner, self.placements = records
+        self.rotation, self.follower = self.state / "host/rotation.json", self.state / "host/follower"
         # Beside the records and beside the units, which may be on another disk.
         self.spares = [self.state / "spare", UNITS / f".gpufleet-spare-{quote(str(self.prefix), safe='')[-200:]}"]
         self.flock = self.prefix / ".lock"
+        self.routing_lock = self.state / "host/routing.lock"
         self.supervisor = self.prefix / "supervisor"
         self.logs = self.prefix / "logs"
         self.var = self.prefix / "var"

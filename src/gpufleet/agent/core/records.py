@@ -14,7 +14,7 @@ from .disk import Damaged, read_record
 
 if TYPE_CHECKING:
     from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner, Placements
-    from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Started
+    from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Rotation, RoutingTable, Started
     from ..protocol.stacks import Marker, StackRecord
 
 T = TypeVar("T", bound=Mapping[str, Any])
@@ -66,6 +66,13 @@ FIREWALL: Kind[FirewallRecord] = Kind(1, {"ports": [int], "peers": {"*": str}, "
 ACCEPTANCE: Kind[Acceptance] = Kind(1, {"state": str})
 PLACEMENTS: Kind[Placements] = Kind(
     1, {"entries": {"*": {"generation": int, "replicas": [{"name": str, "hosts": [str]}]}}}
+)
+_ENDPOINT = {"models": [str], "bind": str, "port": int, "health_page": str, "secret": str}
+ROTATION: Kind[Rotation] = Kind(
+    1, {"epoch": str, "serial": int, "replicas": {"*": {"endpoint": _ENDPOINT, "serving": bool}}}
+)
+ROUTES: Kind[RoutingTable] = Kind(
+    1, {"complete": bool, "hosts": {"*": {"epoch": str, "serial": int, "replicas": list}}}
 )
 FAILURE: Kind[FailureRecord] = Kind(1, {"logs": {"*": str}})
 LEASE: Kind[LeaseRecord] = Kind(

@@ -32,6 +32,7 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
     """Every service that either manager holds for this prefix. `secrets` has values to compare with the stored."""
     found: dict[str, SeenService] = {}
     health = history.health_of(layout.current)
+    made = {name: entry.get("made_secrets", []) for name, entry in history.services(layout).items()}
     for holder in (manager(layout, name) for name in MANAGERS):
         for name, seen in holder.observe().items():
             configured = seen.get("configured_env")
@@ -57,7 +58,10 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
                     path.name: read_text(path) for path in layout.service_files(name).glob("[!.]*") if path.is_file()
                 },
                 "compared_secrets": list(wanted),
-                "stale_secrets": [key for key, value in wanted.items() if read_text(layout.secret(name, key)) != value],
+                "stale_secrets": [
+                    *(key for key, value in wanted.items() if read_text(layout.secret(name, key)) != value),
+                    *(key for key in made.get(name, []) if not layout.secret(name, key).exists()),
+                ],
             }
     return found
 

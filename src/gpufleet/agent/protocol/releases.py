@@ -22,6 +22,19 @@ class Reload(TypedDict):
     files: list[str]
     """Those of the service's files that do not count in its digest."""
     command: list[str]
+    secrets: NotRequired[list[str]]
+    update: NotRequired[list[str]]
+
+
+class Endpoint(TypedDict):
+    """How gateways call a replica."""
+
+    models: list[str]
+    bind: str
+    port: int
+    health_page: str
+    secret: str
+    """The name of the one with its key."""
 
 
 class ServiceEntry(TypedDict):
@@ -39,6 +52,8 @@ class ServiceEntry(TypedDict):
     stack: NotRequired[str]
     """Without it, the host's."""
     reload: NotRequired[Reload]
+    made_secrets: NotRequired[list[str]]
+    endpoint: NotRequired[Endpoint]
 
 
 class Release(TypedDict):
@@ -94,6 +109,41 @@ class Started(TypedDict):
     outdated: NotRequired[bool]
     loaded: NotRequired[str]
     """The digest of its reloadable files, as it last read them."""
+
+
+class Replica(TypedDict):
+    endpoint: Endpoint
+    """As it runs, which in the middle of a switch is not as the current release has it."""
+    serving: bool
+
+
+class Rotation(TypedDict):
+    epoch: str
+    """Random. Serials are compared only within one, since a host may be installed anew."""
+    serial: int
+    replicas: dict[str, Replica]
+
+
+class Route(TypedDict):
+    name: str
+    models: list[str]
+    address: str
+    port: int
+    health_page: str
+    key: str | None
+    serving: bool
+
+
+class HostRoutes(TypedDict):
+    epoch: str
+    serial: int
+    replicas: list[Route]
+
+
+class RoutingTable(TypedDict):
+    complete: bool
+    """All hosts have been asked, so a model that it lacks is unknown."""
+    hosts: dict[str, HostRoutes]
 
 
 class ManagedService(TypedDict):

@@ -212,3 +212,29 @@ class Ranks(ScriptResult):
 class HostRank(Rank, Result):
     unreached: list[int]
     """The ranks that this host could not call. Empty if the all-reduce went well."""
+
+
+# Gateways
+
+
+class SeenRoute(TypedDict):
+    host: str
+    name: str
+    address: str
+    port: int
+    models: list[str]
+    state: str
+    """up, down, or out where its host has taken it out."""
+    check: str
+    """How its last health check went."""
+    stranger: NotRequired[int]
+    """The status that it gives a request with no key."""
+
+
+class Routes(Result):
+    replicas: list[SeenRoute]
+    strangers: list[int]
+    """The statuses of a request with no key, and of one with a wrong key."""
+    passed_on: list[str]
+    """Those of the engines' own pages that a client can reach."""
+    certificate: str | None

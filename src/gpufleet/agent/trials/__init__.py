@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 10
 # The names that releases store for functions that are not under trials/.
 ALIASES = {
+    "draining.gateway": "actions.routing.drain",
     "draining.worker": "actions.drain.worker",
     "draining.torchserve": "actions.drain_torchserve.drain",
     "draining.engine": "actions.drain_engine.drain",

@@ -34,6 +34,31 @@ class Rejected(HostError):
     """It does not take such a request: HTTP 400 or 501."""
 
 
+def connect(url: str, timeout: float) -> http.client.HTTPConnection:
+    """TLS is only for a port of this host, whose certificate names what clients call, and so is not verified."""
+    parts = urlsplit(url)
+    connection = http.client.HTTPConnection(parts.hostname or "", parts.port, timeout=timeout)
+    try:
+        connection.connect()
+    except socket.timeout:
+        raise HostError(f"no connection to {parts.netloc} within {timeout:.0f} s, as if a firewall drops it") from None
+    except OSError as error:
+        kind = Refused if isinstance(error, ConnectionRefusedError) else HostError
+        raise kind(f"no connection to {parts.netloc}: {error.strerror or error}") from None
+    if parts.scheme == "https":
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        try:
+            connection.sock = context.wrap_socket(connection.sock)
+        except socket.timeout:
+            raise Silent(f"{parts.netloc} took the call, then was silent for {timeout:.0f} s") from None
+        except OSError as error:
+            raise HostError(f"{parts.netloc} does not speak TLS ({type(error).__name__})") from None
+    return connection
+
+
 @contextmanager
 def opened(
     url: str, timeout: float, method: str = "GET", body: Any = None, token: str | None = None
@@ -43,17 +68,8 @@ def opened(
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     if body is not None and not isinstance(body, bytes):
         body, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
-    connection = http.client.HTTPConnection(parts.hostname or "", parts.port, timeout=timeout)
+    connection = connect(url, timeout)
     try:
-        try:
-            connection.connect()
-        except socket.timeout:
-            raise HostError(
-                f"no connection to {parts.netloc} within {timeout:.0f} s, as if a firewall drops it"
-            ) from None
-        except OSError as error:
-            kind = Refused if isinstance(error, ConnectionRefusedError) else HostError
-            raise kind(f"no connection to {parts.netloc}: {error.strerror or error}") from None
         connection.request(method, f"{parts.path}?{parts.query}".rstrip("?"), body, headers)
         yield connection.getresponse()
     except socket.timeout:

@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from gpufleet.agent.core.layout import Layout
 from gpufleet.agent.protocol.results import Interpreter
 from gpufleet.services.base.process import Process
-from gpufleet.settings import ModelRef
+from gpufleet.settings import ModelRef, with_port
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Listener
 from gpufleet.snapshot.models import ModelSize
@@ -113,8 +113,7 @@ class PlannedService(Generic[Spec]):
 
     @property
     def url(self) -> str:
-        address = self.address or "?"
-        return f"http://[{address}]:{self.port}" if ":" in address else f"http://{address}:{self.port}"
+        return f"{self.spec.scheme}://{with_port(self.address or '?', self.port)}"
 
     @property
     def files(self) -> Path:

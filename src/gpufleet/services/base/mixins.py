@@ -9,7 +9,7 @@ from gpufleet.services.archives import Archive
 from gpufleet.services.base.instances import PlannedService
 from gpufleet.services.base.service import LOOPBACK, Service
 from gpufleet.services.base.trials import Trial
-from gpufleet.settings import Address, Secret
+from gpufleet.settings import Address, Secret, SecretSource
 
 
 class Listens(Service):
@@ -26,7 +26,7 @@ class TakesKey(Service):
 
     api_key: Secret | None = None
 
-    def secrets(self) -> dict[str, Secret]:
+    def secrets(self) -> dict[str, SecretSource]:
         return {"api_key": self.api_key} if self.api_key else {}
 
     def key_file(self, planned: PlannedService) -> str | None:

@@ -17,6 +17,10 @@ class Reload:
 
     files: dict[str, str]
     command: tuple[str, ...]
+    secrets: tuple[str, ...] = ()
+    """Those of its secrets that it reads again too."""
+    update: tuple[str, ...] = ()
+    """A gateway's command for a new routing table. Its reload replaces its worker, so it stands in for a restart."""
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,26 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from gpufleet.agent.core.layout import SERVICE_VARIABLE
+from gpufleet.agent.protocol.releases import Endpoint
 from gpufleet.errors import PlanProblem
 from gpufleet.services.base.instances import DeclaredService, Peer, PlannedService, ServicesByKind
 from gpufleet.services.base.process import Process
 from gpufleet.services.base.trials import Results, Trial
 from gpufleet.services.memory import Need
 from gpufleet.services.obstacles import Obstacle
-from gpufleet.settings import Count, Gpus, Invalid, ModelRef, Name, Port, Seconds, Secret, Settings, Text, Variable
+from gpufleet.settings import (
+    Count,
+    Gpus,
+    Invalid,
+    ModelRef,
+    Name,
+    Port,
+    Seconds,
+    SecretSource,
+    Settings,
+    Text,
+    Variable,
+)
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Listener
 from gpufleet.stacks.lock import Lockfile
@@ -96,8 +109,12 @@ class Service(Settings):
         """These settings as an earlier gpufleet wrote them, if `files`, those that it runs with, are of that one."""
         return None
 
-    def secrets(self) -> dict[str, Secret]:
+    def secrets(self) -> dict[str, SecretSource]:
         return {}
+
+    def made_secrets(self, planned: PlannedService) -> list[str]:
+        """The names of random keys that its host makes once, and keeps."""
+        return []
 
     def read_inputs(self, planned: PlannedService) -> None:
         """Raise Invalid for a file that it needs and the control machine lacks."""
@@ -119,6 +136,14 @@ class Service(Settings):
 
     def listen_address(self) -> str | None:
         """Where clients from outside the fleet reach it."""
+        return None
+
+    @property
+    def scheme(self) -> str:
+        return "http"
+
+    def endpoint(self, planned: PlannedService) -> Endpoint | None:
+        """How gateways call it, if any do."""
         return None
 
     def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
