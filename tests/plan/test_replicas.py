@@ -1,15 +1,19 @@
 """fleet_replicas: where replicas go, and that they stay there."""
 
+import getpass
 import random
 
 import pytest
 
+from gpufleet.agent.core.layout import Layout
+from gpufleet.agent.probe.model_files import inspect_model
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.batches import Schedule
 from gpufleet.report.plan import plan_text
 from gpufleet.snapshot.hardware import GpuProcess
 from gpufleet.snapshot.records import Acceptance
 from tests.fakes import driver, flag, fleet_of, sized
+from tests.lab.gguf_models import decoder, hollow
 from tests.plan.replicated import CHAT, Replicated
 
 
@@ -68,23 +72,21 @@ def test_a_model_that_one_host_has_is_sized_for_all():
     assert fleet.where() == "big:chat"
 
 
-def test_on_cpus_the_weights_must_fit_the_memory():
-    fleet = Replicated("ab", kind="llamacpp", fleet_replicas=3)
-    for name, total in (("a", 20e9), ("b", 30e9)):
-        fleet.hosts[name]["device"] = "cpu"
-        fleet.snapshots[name].resources.memory.total = int(total)
-        fleet.snapshots[name].models = {
-            ref.label: fleet.snapshots[name].models["org/model@main"]
-            for ref in fleet_of(fleet.hosts).services[name][0].spec.model_refs()
-        }
+def test_on_cpus_they_must_fit_the_memory(tmp_path):
+    model = str(hollow(tmp_path / "8b.gguf", "llama", *decoder(), kind="Q8_0"))
+    state = inspect_model(Layout("/nowhere", getpass.getuser()), model, "main", False, gguf=True)
+    fleet = Replicated("", kind="llamacpp", model=model, fleet_replicas=3)
+    for name, total in (("a", 15 * 10**9), ("b", 25 * 10**9)):
+        fleet.add(name, driver([]), models={model: state})
+        fleet.hosts[name]["device"], fleet.snapshots[name].resources.memory.total = "cpu", total
     assert fleet.where() == "a:chat b:chat b:chat-2"
 
 
 def test_too_little_room_is_refused_everywhere_with_a_table_and_is_one_failure():
-    fleet = Replicated(edge=True, cards=1, fleet_replicas=3).deploy()
+    fleet = Replicated(cards=1, fleet_replicas=3).deploy()
     fleet.add("d", driver([0], total_mib=8192))
     fleet.entry["fleet_replicas"] = 5
-    assert fleet.refusal("edge") == fleet.refusal("d") == fleet.refusal("b", ["b"])
+    assert fleet.refusal("d") == fleet.refusal("b", ["b"])
     lines = fleet.refusal("a").splitlines()
     assert lines[:3] == [
         "there is room for 3 of the 5 replicas of chat",
@@ -96,7 +98,7 @@ def test_too_little_room_is_refused_everywhere_with_a_table_and_is_one_failure()
     assert fleet.faults(limit=["c"]) == [("c", "service.replicas")]
     for name in "abcd":
         fleet.hosts[name]["ignore_checks"] = ["service.replicas"]
-    assert (fleet.refusal("a"), fleet.refusal("edge")) == ("", "")
+    assert fleet.refusal("a") == ""
     assert "room for 3 of the 5" in fleet.shown("a")["notes"][0]["message"]
 
 
@@ -176,24 +178,21 @@ def order(fleet, names):
 
 
 def test_maintenance_brings_a_replica_up_elsewhere_and_its_end_moves_nothing():
-    fleet = Replicated(edge=True, fleet_replicas=2).deploy()
+    fleet = Replicated(fleet_replicas=2).deploy()
     fleet.hosts["a"]["maintenance"] = True
     assert (fleet.where(), fleet.plan()["a"].successors) == ("b:chat c:chat", {"c"})
-    assert order(fleet, ["edge", "c"]) == ["c", "edge"]
-    assert "--limit edge,c" in fleet.refusal("edge", ["edge"])
     fleet.deploy().hosts["a"]["maintenance"] = False
     assert (fleet.where(), list(fleet.steps())) == ("b:chat c:chat", ["a"])
 
 
 def test_a_host_loses_its_replica_last_and_not_under_a_limit_that_leaves_its_successor_out():
-    fleet = Replicated("", edge=True, fleet_replicas=1)
+    fleet = Replicated("", fleet_replicas=1)
     fleet.add("a", driver([0]))
     fleet.add("b", driver([0, 0]))
     fleet.deploy().entry["gpu_count"] = 2
-    assert order(fleet, ["edge", "a", "b"]) == ["b", "edge", "a"]
-    assert "--limit edge,a,b" in fleet.refusal("a", ["a"])
-    assert "--limit edge,a" in fleet.deploy(["b"]).refusal("a", ["a"])
-    assert fleet.deploy(["edge"]).refusal("a", ["a"]) == ""
+    assert order(fleet, "ab") == ["b", "a"]
+    assert "--limit a,b" in fleet.refusal("a", ["a"])
+    assert fleet.deploy(["b"]).refusal("a", ["a"]) == ""
 
 
 def test_a_replica_that_moves_keeps_its_commit():

@@ -70,6 +70,8 @@ def rollback(inventory: str, limit: str | None) -> int:
             "no host that the last deploy changed has a previous release", "Change the inventory, and deploy."
         )
 
+    # One that lost a replica gets it back before the one that gained it gives it up.
+    due.sort(key=lambda name: sum(bool(plan[name].entry_of(one)) for one in snapshots[name].services))
     failures = roll(context, plan, {name: Rollback(context.remotes[name], plan[name]) for name in due})
     if back := [name for name in due if name not in failures]:
         print(f"Rolled back: {host_ranges(back)}. Change the inventory back too, or the next deploy undoes this.")

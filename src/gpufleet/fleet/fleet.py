@@ -101,17 +101,10 @@ class Fleet:
         return self.with_candidates({*names, *found})
 
     def with_addressed(self, names: Collection[str]) -> list[str]:
-        """Those hosts, and the ones whose addresses are in their services' settings or their firewalls.
-
-        A replica may move, so its routers are among them too.
-        """
-        entries = (one for name in names for one in self.services[name] if one.name in self.replica_sets)
-        names = {*names, *(client.host for entry in entries for client in entry.clients)}
+        """Those hosts, and the ones whose addresses are in their services' settings or their firewalls."""
         found = {
             peer.host for name in names for one in self.services[name] for peer in one.spec.addressed(one.upstreams)
         }
-        upstreams = (peer for name in names for one in self.services[name] for peer in one.upstreams)
-        found |= {peer.host for peer in upstreams if peer.name in self.replica_sets}
         walled = [name for name in names if self.hosts[name].settings.peer_firewall is not None]
         found |= {peer.host for name in walled for one in self.services[name] for peer in one.clients}
         return self.with_candidates({*names, *found})

@@ -15,7 +15,7 @@ def waited_for(plan: Plan, name: str) -> set[str]:
 def comes_after(plan: Plan, name: str) -> set[str]:
     """The hosts that take over from it, or from a host that moves with it."""
     together = with_partners(plan, [name])
-    return {other for one in together for other in plan[one].successors | plan[one].routers}.difference(together)
+    return {other for one in together for other in plan[one].successors}.difference(together)
 
 
 def _strictest(shares: Iterable[str], total: int) -> int:

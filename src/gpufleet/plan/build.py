@@ -32,7 +32,7 @@ def make_plan(
     spreads = spreads or spread_replicas(fleet, snapshots)
     plan = _located(fleet.with_placed({name: one.replicas for name, one in spreads.items()}), snapshots)
     join_members(plan)
-    plan_handovers(fleet, plan, spreads)
+    plan_handovers(plan, spreads)
     deployed = [(host, host.snapshot) for host in plan.values() if host.snapshot and host.host.deployed]
     for host, snapshot in deployed:
         equip(fleet, host, snapshot)

@@ -1,6 +1,6 @@
 """What a deploy would do to a host, and what would stop it. `plan` prints this, and the deploy does it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -376,18 +376,13 @@ class Changes:
 
 def left_out(host: HostPlan, plan: Plan, chosen: Collection[str], workspace: Path) -> Iterator[PlanProblem]:
     """A deploy of too few hosts would stop a replica before its successor serves, or tear one that spans hosts."""
-
-    def due(names: Iterable[str]) -> list[Changes]:
-        found = (Changes.of(plan[name], workspace) for name in names if name not in chosen)
-        return [one for one in found if one and one.release_is_due]
-
-    first = {*host.successors.difference(chosen), *(one.plan.host.name for one in due(host.routers))}
-    spanning = {service.name for service in host.services if service.members}
-    along = [one.plan.host.name for one in due(host.partners) if spanning & one.starts.keys()]
+    first, spanning = host.successors.difference(chosen), {one.name for one in host.services if one.members}
+    theirs = (Changes.of(partner, workspace) for name, partner in host.partners.items() if name not in chosen)
+    along = [one.plan.host.name for one in theirs if one and spanning & one.starts.keys()]
     limit = ",".join(with_partners(plan, [name for name in plan if name in {*chosen, *first, *along}]))
     fix = f"Deploy without --limit, or with --limit {limit}."
-    if first and REPLICAS not in host.host.settings.ignore_checks:
-        message = f"a replica would go out of service before this deploy's part is done on {', '.join(sorted(first))}"
+    if first:
+        message = f"a replica would stop before its successor is up on {', '.join(sorted(first))}"
         yield PlanProblem(REPLICAS, message, f'{fix} To go ahead anyway, add "{REPLICAS}" to ignore_checks.')
     elif along:
         yield PlanProblem(

@@ -1,9 +1,8 @@
-"""When replicas move: the new ones come up, then their routers learn of them, and then the old ones stop."""
+"""When replicas move: the new ones come up before the old ones stop."""
 
 from collections.abc import Mapping
 
 from gpufleet.errors import PlanProblem
-from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import REPLICAS, HostPlan, Plan, Spread
 
 
@@ -25,27 +24,15 @@ def _add_shortage(host: HostPlan, shortage: PlanProblem) -> None:
         host.shortages.append(shortage)
 
 
-def plan_handovers(fleet: Fleet, plan: Plan, spreads: Mapping[str, Spread]) -> None:
-    """`fleet` has the entries as the inventory has them. A host in maintenance was not asked, and may run replicas."""
+def plan_handovers(plan: Plan, spreads: Mapping[str, Spread]) -> None:
+    """A host in maintenance was not asked, and may run replicas."""
     for spread in spreads.values():
-        hosts = [plan[name] for name in spread.reasons]
-        entries = (one for name in spread.reasons for one in fleet.services[name] if one.name == spread.name)
-        routers = {client.host for entry in entries for client in entry.clients}
-        successors = {host.host.name for host in hosts if _awaits_replica(host, spread)}
-        losers = [
-            name
-            for name, kept in spread.names_on.items()
-            if plan[name].host.leaving or set(spread.installed.get(name, ())).difference(kept)
-        ]
-        for host in hosts:
+        successors = {name for name in spread.names_on if _awaits_replica(plan[name], spread)}
+        for name, kept in spread.names_on.items():
+            host = plan[name]
             host.spreads[spread.name] = spread
-        for name in losers:
-            plan[name].routers |= routers - {name}
-        for name in {*losers, *routers} if losers else ():
-            if REPLICAS not in plan[name].host.settings.ignore_checks:
-                plan[name].successors |= successors - {name}
-        if spread.shortage:
-            # A router would drop the replicas that the refused hosts go on running.
-            is_refused = any(REPLICAS not in host.host.settings.ignore_checks for host in hosts)
-            for name in {*spread.reasons, *(routers if is_refused else ())}:
-                _add_shortage(plan[name], spread.shortage)
+            loses = host.host.leaving or set(spread.installed.get(name, ())).difference(kept)
+            if loses and REPLICAS not in host.host.settings.ignore_checks:
+                host.successors |= successors - {name}
+            if spread.shortage:
+                _add_shortage(host, spread.shortage)

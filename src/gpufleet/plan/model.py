@@ -157,11 +157,9 @@ class HostPlan:
     spreads: dict[str, Spread] = field(default_factory=dict)
     """Those of its entries, by name."""
     shortages: list[PlanProblem] = field(default_factory=list)
-    """Of the replicas that it offers to run or routes to. They stop a deploy, and leave the rest of its plan valid."""
+    """Of the replicas that it offers to run. They stop a deploy, and leave the rest of its plan valid."""
     successors: set[str] = field(default_factory=set)
-    """The hosts whose new replicas must be up before it stops one, or routes to one no longer."""
-    routers: set[str] = field(default_factory=set)
-    """The hosts that must know of those before it stops one."""
+    """The hosts whose new replicas must be up before it stops one."""
     partners: "dict[str, HostPlan]" = field(default_factory=dict, repr=False)
     """The other hosts that its replicas span."""
     problems: list[PlanProblem] = field(default_factory=list)

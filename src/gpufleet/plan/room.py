@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from gpufleet.agent.core.common import human_size
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.replica_sets import with_replicas
@@ -60,13 +59,12 @@ class Room:
         yield from (one.message for one in [*problems, *self._changes.disk_refusals()])
         states = (self.snapshot.models.get(ref.label) for ref in service.sizes)
         yield from (state.fault for state in states if state and state.fault and not state.replace)
-        weights = sum(size.stored for one in self.plan.services for size in one.sizes.values())
-        if not service.gpus and self.snapshot.resources and weights > (total := self.snapshot.resources.memory.total):
-            yield f"the models would need {human_size(weights)} of its {human_size(total)} of memory"
 
     def refusal(self, replica: str) -> str | None:
         """In one line, why it cannot have that one as a new replica."""
-        return next((message.partition("\n")[0] for message in self._problems(replica)), None)
+        return next(
+            (message.partition("\n")[0].removeprefix(f"{replica}: ") for message in self._problems(replica)), None
+        )
 
     def has_outgrown(self, replica: str) -> bool:
         """It no longer fits, although its GPUs are well and all its own. So the inventory asks for more than it did."""

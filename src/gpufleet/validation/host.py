@@ -113,7 +113,7 @@ class Host:
     def deploy_again(self) -> str:
         if self.snapshot.quarantined:
             return f"invoke onboard {self.name}"
-        if self.plan.successors or self.plan.routers:
+        if self.plan.successors:
             return "invoke deploy"
         return f"invoke deploy --limit {','.join(with_partners(self._validation.plan, [self.name]))}"
 
