@@ -14,9 +14,10 @@ It is commented out so that nothing connects to these made-up names.
 #                 "device": "cpu",
 #                 # Under `serve`, a host gets only the stacks that its services need. The web UI needs torch.
 #                 "serve": [
+#                     # One URL for every model of vLLM and llama.cpp. Keys are read on the control machine.
+#                     {"kind": "gateway", "listen": "0.0.0.0", "api_keys": {"search": {"env": "SEARCH_KEY"}}},
 #                     {"kind": "fastchat_controller"},
-#                     # Beyond loopback, the API needs a key. It is read on the control machine.
-#                     {"kind": "fastchat_api", "listen": "0.0.0.0", "api_key": {"env": "FLEET_API_KEY"}},
+#                     {"kind": "fastchat_api", "port": 8001, "listen": "0.0.0.0", "api_key": {"env": "FLEET_API_KEY"}},
 #                     {"kind": "fastchat_web"},
 #                 ],
 #             },
@@ -24,6 +25,10 @@ It is commented out so that nothing connects to these made-up names.
 #     ],
 #     _shared,
 # )
+#
+# # gpufleet puts these four replicas where they fit.
+# _chat = {"kind": "vllm", "name": "chat", "model": "Qwen/Qwen3-32B", "gpu_count": 2, "fleet_replicas": 4}
+# engines = (["llm-01", "llm-02", "llm-03"], _shared | {"serve": [_chat]})
 #
 # nodes = (
 #     [

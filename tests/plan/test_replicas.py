@@ -15,6 +15,7 @@ from gpufleet.snapshot.records import Acceptance
 from tests.fakes import driver, flag, fleet_of, sized
 from tests.lab.gguf_models import decoder, hollow
 from tests.plan.replicated import CHAT, Replicated
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,20 @@ def test_a_hosts_replicas_have_their_own_gpus_and_ports_and_the_same_names():
     assert [[gpu.index for gpu in one.gpus] for one in (first, second)] == [[0, 1], [2, 3]]
     assert flag(first, "--port") != flag(second, "--port")
     assert first.spec.served_names(True) == second.spec.served_names(True) == ["chat", "model"]
+
+
+def test_the_readmes_inventory_is_planned_as_it_says():
+    groups = {}
+    exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], groups)
+    qwen = sized(32_762_123_264, family="qwen3", heads=64, kv_heads=8, context=40960, cached_values=2 * 64 * 8 * 128)
+    fleet, (names, data) = Replicated("", edge=True), groups["nodes"]
+    fleet.hosts["edge"] = groups["edge"][0][1]
+    for name in names:
+        fleet.add(name, driver([0] * 4, total_mib=81920), models={"Qwen/Qwen3-32B@main": qwen["org/model@main"]})
+        fleet.hosts[name] = data
+    assert fleet.where() == "gpu-01:chat gpu-01:chat-2 gpu-02:chat gpu-03:chat"
+    assert len(fleet.plan()["edge"].services[0].upstreams) == 4
+    assert not any(map(fleet.refusal, fleet.hosts))
 
 
 def test_a_host_with_none_gets_no_stack_and_no_model():
