@@ -1,5 +1,6 @@
-"""One vLLM replica over two lab hosts, behind their firewalls. The tests go on from each other."""
+"""One vLLM replica over two lab hosts, behind their firewalls and a gateway. The tests go on from each other."""
 
+import json
 import socket
 
 import pytest
@@ -13,22 +14,27 @@ from tests.support import eventually, having
 pytestmark = pytest.mark.lab
 
 KEY = "a-key-for-two-hosts"
+GATEWAY = {"kind": "gateway", "listen": "0.0.0.0", "api_keys": {"search": {"env": "KEY"}}}
 START_SECONDS = 900
 UNIT = "gpufleet-chat"
 
 
 class Pair(Operator):
     def __init__(self, hosts, folder, bundle):
-        super().__init__(folder, {"KEY": KEY})
+        super().__init__(folder, {"KEY": KEY, "OWN": "the-replicas-own"})
         self.hosts, self.bundle = dict(zip(("head", "follower"), hosts, strict=True)), bundle
         self.head, self.follower = hosts
-        self.client = OpenAI(base_url=f"http://{self.head.address}:8100/v1", api_key=KEY, max_retries=0, timeout=300)
+        self.client = OpenAI(
+            base_url=f"http://{self.follower.address}:8000/v1", api_key=KEY, max_retries=0, timeout=300
+        )
 
     def want(self, note="one", **changes):
-        entry = vllm.CHAT | {"span_hosts": 2, "listen": "0.0.0.0", "api_key": {"env": "KEY"}}
+        entry = vllm.CHAT | {"span_hosts": 2, "api_key": {"env": "OWN"}}
         entry |= {"env": vllm.ON_CPU | {"NOTE": note}, "args": [*vllm.SMALL, "--max-model-len", "512"]} | changes
         data = {"device": "cpu", "bundle": str(self.bundle), "peer_firewall": True, "serve": [entry]}
-        self.workspace.write({name: host.ssh_data() | data for name, host in self.hosts.items()})
+        hosts = {name: host.ssh_data() | data for name, host in self.hosts.items()}
+        hosts["follower"]["serve"] = [entry, GATEWAY]
+        self.workspace.write(hosts)
 
     def deploy(self, *arguments, **options):
         return self.pyinfra("serve", "-y", *arguments, timeout=3 * START_SECONDS, **options).text
@@ -41,7 +47,9 @@ class Pair(Operator):
         return [host.sh(script).removeprefix("NOTE=") for host in self.hosts.values()]
 
     def listens(self):
-        return bool(self.head.sh("curl -sf -m 5 http://127.0.0.1:8100/health && echo yes", status=None))
+        """As the gateway sees it."""
+        (replica,) = json.loads(self.follower.sh("curl -s http://127.0.0.1:8404/replicas"))
+        return replica["state"] == "up"
 
     def answer(self):
         messages = [{"role": "user", "content": "What is the capital of France?"}]
@@ -78,7 +86,7 @@ def test_their_ranks_ports_are_open_to_each_other_alone(span):
     for host, other in ((span.head, span.follower), (span.follower, span.head)):
         listening = [row.split()[3].rpartition(":") for row in host.sh("ss -ltnH").splitlines()]
         ports = {int(port) for address, _, port in listening if not address.startswith("127.")} - {22}
-        ports -= {8100} if host is span.head else set()
+        ports -= {8100 if host is span.head else 8000}  # these need a key
         assert max(ports) >= 32768
         for port in ports:
             with pytest.raises((ConnectionRefusedError, TimeoutError)):
@@ -110,7 +118,7 @@ def test_when_the_follower_is_killed_the_head_goes_down_too_and_both_come_back(s
 @pytest.mark.slow
 def test_a_restart_of_the_follower_takes_the_head_along_and_cuts_no_stream(span):
     before, chunks = span.workers(), span.stream()
-    span.invoke("restart", "--limit", "follower", timeout=START_SECONDS)
+    span.invoke("restart", "--limit", "follower", "--service", "chat", timeout=START_SECONDS)
     assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert not set(span.workers()) & {*before, ""}
 

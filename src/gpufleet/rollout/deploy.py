@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from gpufleet.agent.core.common import HostError
-from gpufleet.agent.core.layout import entry_of
 from gpufleet.agent.protocol.releases import Release, Secrets
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
@@ -90,12 +89,9 @@ class Deploy:
         return self._changes[name]
 
     def secrets_for(self, name: str) -> Secrets:
-        """Each replica has those of its entry, and a follower none."""
-        given = self.fleet.service_secrets(name)
-        return {
-            one.name: given[one.name if one.name in given else entry_of(one.name)] if one.spec.secrets() else {}
-            for one in self.plan[name].services
-        }
+        """Each replica has those of its entry."""
+        given, plan = self.fleet.service_secrets(name), self.plan[name]
+        return {one.name: given[plan.entry_of(one.name) or one.name] for one in plan.services}
 
     def require_fit(self, name: str, stack_only: bool) -> None:
         """Raise Unfit if the host cannot take its plan, and UsageError if the control machine lacks a secret for it."""

@@ -25,7 +25,7 @@ from gpufleet.services.base import (
 from gpufleet.services.memory import Need
 from gpufleet.services.obstacles import Obstacle
 from gpufleet.services.openai import OpenAIEngine
-from gpufleet.settings import ModelRef, whole_number
+from gpufleet.settings import ModelRef, SecretSource, whole_number
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.stacks.lock import Lockfile
 
@@ -73,6 +73,10 @@ class Follower(GpuService):
 
     def unauthenticated_ports(self, planned: PlannedService) -> list[int]:
         return [planned.port]
+
+    def secrets(self) -> dict[str, SecretSource]:
+        """It needs none, but a new key restarts the whole replica."""
+        return self.engine.secrets()
 
     def model_refs(self) -> list[ModelRef]:
         return self.engine.model_refs()
