@@ -88,7 +88,7 @@ def test_one_url_serves_every_model_and_no_key_opens_a_replica(site):
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert len(client.embeddings.create(model="org/mini", input="a cat").data[0].embedding) == 384
     with pytest.raises(openai.NotFoundError):
-        client.completions.create(model="gpt-4", prompt="1")
+        client.chat.completions.create(model="gpt-4", messages=question)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     for key in (None, KEYS["SEARCH"]):
