@@ -43,7 +43,7 @@ def _own_fault(host: Host, replica: Replica) -> Finding | None:
     return host.fault(replica, "service.running", "service.config", *answers)
 
 
-@check(ROUTES_CHECK, services=Gateway, needs=["service.running"], reads_log=True)
+@check(ROUTES_CHECK, services=Gateway, needs=["service.running"])
 def reaches_its_replicas(host: Host, gateway: Front) -> Iterator[Finding]:
     """The gateway reaches exactly the planned replicas, and refuses strangers.
 

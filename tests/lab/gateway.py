@@ -100,8 +100,9 @@ class Streams:
         client.connection.close()
 
     def wait_for(self, count):
-        goal = self.whole + count
-        eventually(lambda: self.whole >= goal, 60)
+        goal, losses = self.whole + count, len(self.lost) + 20
+        eventually(lambda: self.whole >= goal or len(self.lost) > losses, 60)
+        assert self.whole >= goal, self.lost
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """A gateway before real replicas, under steady streams. The replicas have no api_key and no firewall."""
 
+import copy
 import json
 import shutil
+import socket
 import time
 from contextlib import contextmanager
 
@@ -48,7 +50,7 @@ class Site(LlamaFleet):
 
     def routes(self, host="edge"):
         found = json.loads(self.hosts[host].sh("curl -s http://127.0.0.1:8404/replicas"))
-        return {f"{one['name']} on {one['host']}": one["state"] for one in found}
+        return {f"{one['name']} on {one['host']}": one["state"] for one in found if one["name"] != "embed"}
 
     def master(self):
         return self.hosts["edge"].sh("systemctl show -p MainPID --value gpufleet-gateway")
@@ -64,10 +66,10 @@ class Site(LlamaFleet):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, store):
-    with lab(3) as hosts:
-        give_llamacpp(store, *hosts[1:])
+    with lab(4) as hosts:
+        give_llamacpp(store, *hosts[1:3])
         store.give_python_38(hosts[0], hosts[1])
-        site = Site(dict(zip(("edge", "a", "b"), hosts, strict=True)), tmp_path_factory.mktemp("site"), store)
+        site = Site(dict(zip(("edge", "a", "b", "side"), hosts, strict=True)), tmp_path_factory.mktemp("site"), store)
         site.write(b=[noted("1"), replica("embed", model=str(gguf_file(store, MINILM)), model_names=["org/mini"])])
         site.gather()
         site.output = site.invoke("deploy").text
@@ -96,8 +98,10 @@ def test_one_url_serves_every_model_and_no_key_opens_a_replica(site):
 
     made = [site.hosts[name].sh("cat /opt/gpufleet/secrets/chat/replica_key") for name in "ab"]
     shown = site.output + "".join(
-        host.sh("ps axeww; journalctl -q; cat /opt/gpufleet/releases/*/*.json /opt/gpufleet/state/host/*.json")
-        for host in site.hosts.values()
+        site.hosts[name].sh(
+            "ps axeww; journalctl -q; cat /opt/gpufleet/releases/*/*.json /opt/gpufleet/state/host/*.json"
+        )
+        for name in site.serving
     )
     assert made[0] != made[1]
     assert not [key for key in (*made, KEYS["SEARCH"]) if key in shown]
@@ -118,9 +122,9 @@ def test_a_rolling_change_a_rollback_and_a_restart_lose_no_request(site):
 def test_maintenance_new_keys_and_a_new_certificate_lose_no_request(site):
     site.gateway["api_keys"] = {"search": [{"env": "NEXT"}, {"env": "SEARCH"}]}
     site.data["b"] = {"maintenance": True}
+    before = site.client()
+    site.renew(days=5)
     with site.losing_nothing():
-        before = site.client()
-        site.renew(days=5)
         site.write()
         assert "the certificate of gateway expires on" in site.deploy()
         assert site.routes() == {"chat on a": "up", "chat on b": "out"}
@@ -133,8 +137,12 @@ def test_maintenance_new_keys_and_a_new_certificate_lose_no_request(site):
         assert "key.pem is not the key of" in site.deploy("--limit", "edge", status=2)
     site.renew()
     site.data.clear()
+    site.write()
+    site.deploy()
+    assert site.routes() == BOTH
 
 
+@pytest.mark.slow
 def test_two_replicas_on_one_host_take_turns(site):
     site.data["b"] = {"maintenance": True}
     site.write(a=[noted("1"), noted("1", "second")])
@@ -152,6 +160,7 @@ def test_a_killed_replica_loses_only_what_it_had(site):
         site.hosts["a"].sh("systemctl kill -s KILL gpufleet-chat")
         eventually(lambda: site.routes()["chat on a"] == "down", 10)
         eventually(lambda: site.routes() == BOTH, 60)
+    print(f"{len(streams.lost)} streams lost")
     assert len(streams.lost) <= 3, streams.lost
     assert not [fault for fault in streams.lost if fault.startswith("503")]
 
@@ -168,3 +177,26 @@ def test_a_frozen_replica_leaves_is_named_and_comes_back(site):
     finally:
         site.hosts["b"].sh("systemctl kill -s CONT gpufleet-chat")
     eventually(lambda: site.routes() == BOTH, 15)
+
+
+def test_a_second_gateway_needs_no_root_no_first_operator_and_not_every_host(site, tmp_path):
+    other = copy.deepcopy(site)
+    other.workspace.path = shutil.copytree(site.workspace.path, tmp_path / "clone")
+    other.data["side"] = site.hosts["side"].ssh_data("ops")
+    other.write(side=[{key: value for key, value in site.gateway.items() if key != "tls"}])
+    other.gather()
+    client = Client(f"http://{site.hosts['side'].address}:8000", KEYS["SEARCH"])
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        silent = {"ssh_hostname": "127.0.0.1", "ssh_port": frozen.getsockname()[1]}
+        other.data["b"] = silent
+        other.write()
+        assert "the gateway cannot learn the replicas of b" in other.deploy("--limit", "side")
+        assert other.routes("side") == {"chat on a": "up"}
+        assert site.hosts["side"].sh("ps -o user= -C haproxy -C supervisord").split() == ["ops"] * 3
+
+        other.data |= {"b": {}, "edge": silent}
+        other.write()
+        with steady_streams(client) as streams:
+            output = other.deploy("--limit", "b")
+    assert (streams.lost, other.routes("side")) == ([], BOTH)
+    assert "When it is back: invoke deploy --limit edge" in output

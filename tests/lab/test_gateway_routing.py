@@ -171,6 +171,21 @@ def test_a_request_with_its_model_first_may_be_of_any_size(gateway):
         assert client_of(gateway).ask(CHAT, {"model": "m", "text": "x" * (9 << 20)})[1]["size"] > 9 << 20
 
 
+def test_a_body_may_come_in_chunks_and_an_answer_is_passed_on_as_it_comes(gateway):
+    seen = threading.Event()
+
+    def stream(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nfirst\n")
+        request.wfile.write(b"last\n" if request.path == "/health" or seen.wait(10) else b"late\n")
+
+    with http_server(stream) as url:
+        gateway.route({"url": url})
+        reply = client_of(gateway).send(CHAT, iter([b'{"mod', b'el": "m"}']), Expect="100-continue")
+        assert reply.readline() == b"first\n"
+        seen.set()
+        assert reply.readline() == b"last\n"
+
+
 def test_the_least_loaded_replica_gets_the_request(gateway):
     with replicas(gateway, {}, {}) as echoes:
         assert served_by(client_of(gateway)) == {0: 3, 1: 3}

@@ -207,3 +207,11 @@ def test_a_removal_leaves_no_key_and_no_record(fleet):
     for name in "ea":
         release.remove(fleet.benches[name].layout)
         assert not [path for path in fleet.benches[name].files() if path.startswith(("secrets", "state"))]
+
+
+def test_an_unmanaged_replica_is_routed_as_the_inventory_has_it(fleet, monkeypatch):
+    monkeypatch.setenv("THEIRS", "their-key")
+    fleet.hosts["b"] = node(port=9000, api_key={"env": "THEIRS"}) | {"managed": False}
+    fleet.command().settle("e")
+    (route,) = fleet.table("e")["hosts"]["b"]["replicas"]
+    assert [route[key] for key in ("models", "address", "port", "key")] == [["smol"], "192.0.2.4", 9000, "their-key"]
