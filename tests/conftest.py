@@ -25,6 +25,7 @@ LONGEST = (
     ("test_demo",),
     ("lab/test_stacks",),
     ("lab/test_rollouts",),
+    ("lab/test_vllm", "lab/test_vllm_stacks"),
 )
 LINES = {Path(__file__).parent / f"{name}.py": line for line, names in enumerate(LONGEST) for name in names}
 

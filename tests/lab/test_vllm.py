@@ -8,7 +8,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import openai
@@ -70,6 +70,10 @@ class Site(Operator):
             response = connection.getresponse()
             return response.status, response.read()
 
+    def is_up(self, name):
+        with suppress(ConnectionError):
+            return self.call(name, "GET", "/health")[0] == 200
+
     def client(self, name="gpu", key=API_KEY):
         url = f"http://{self.hosts[name].address}:8100/v1"
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=300)
@@ -108,6 +112,7 @@ def site(deployed):
     return deployed
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of completions
 def test_it_chats_streams_and_completes(site):
     assert {model.id for model in site.client().models.list()} == {"chat", MODEL}
     assert "Paris" in site.chat(max_tokens=12).choices[0].message.content
@@ -121,9 +126,10 @@ def test_it_chats_streams_and_completes(site):
 
 
 def test_it_calls_a_tool_and_follows_a_schema(site):
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}]
     for choice in ({"type": "function", "function": {"name": "weather"}}, "required"):
-        call = site.chat(tools=tools, tool_choice=choice, max_tokens=60).choices[0].message.tool_calls[0]
+        answer = site.chat(tools=tools, tool_choice=choice, parallel_tool_calls=False, max_tokens=80)
+        (call,) = answer.choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
     assert json.loads(site.chat(response_format=schema, max_tokens=30).choices[0].message.content) == {"city": "Paris"}
@@ -192,14 +198,17 @@ def test_whichever_part_is_killed_nothing_is_left_and_it_serves_again(site, part
     with site.leaving_nothing("gpu"), site.leaving_nothing("cpu"):
         for name, host in site.hosts.items():
             host.sh(f"kill -9 {' '.join(site.pids(name, part))}")
-    eventually(lambda: not having("fail", site.validate("--only", "vllm.generate,model.embeddings,service")), 900)
+    eventually(lambda: all(map(site.is_up, site.hosts)), 900)
+    assert "Paris" in site.chat(max_tokens=12).choices[0].message.content
+    assert site.client("cpu").embeddings.create(model="embed", input="a").data
 
 
 @pytest.mark.slow
 def test_a_start_that_fails_shows_vllms_own_cause_and_is_rolled_back(site):
     site.write({"args": [*vllm.SMALL[:-1], "1M", "--max-model-len", "4096"]}, gpu={"ignore_checks": ["gpu.memory"]})
     output = site.invoke("deploy", "--limit", "gpu", status=1, timeout=1800).text
-    assert "the model and its cache do not fit" in output
+    assert "the model and its cache do not fit" in output, output
+    assert "Its first error: ValueError: To serve at least one request" in output, output
     assert "Paris" in site.chat(max_tokens=12).choices[0].message.content
 
 

@@ -147,6 +147,6 @@ def test_it_builds_its_kernels_on_a_host_without_a_compiler(store, name, what):
         host.write(f"{service.work}/start.py", launcher("start_vllm.py"))
         host.write(f"{service.work}/builds.py", (HERE / "vllm_builds.py").read_text())
         env = shlex.join(f"{key}={value}" for key, value in service.process.env.items())
-        assert "all built" in host.sh(
-            f"cd {service.work} && env -i {env} python start.py builds.py {what}", timeout=3000
-        )
+        command = f"cd {service.work} && env -i {env} python start.py builds.py {what}"
+        output = host.run(command, status=1, timeout=3000).text  # to the launcher, every end is a failure
+        assert "all built" in output, output
