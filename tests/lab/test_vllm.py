@@ -183,10 +183,12 @@ def test_bad_args_are_refused_before_anything_stops(site):
 @pytest.mark.parametrize(("name", "check"), [("gpu", "vllm.generate"), ("cpu", "model.embeddings")])
 def test_a_frozen_worker_fails_though_health_answers(site, name, check):
     site.write({"sample": vllm.CHAT["sample"] | {"timeout": 5}})
+    assert site.call(name, "GET", "/health_generate", f"Bearer {API_KEY}")[0] == 200
     (worker,) = site.pids(name, "worker")
     site.hosts[name].sh(f"kill -STOP {worker}")
     try:
         assert site.call(name, "GET", "/health")[0] == 200
+        assert site.call(name, "GET", "/health_generate?timeout_s=1", f"Bearer {API_KEY}")[0] == 503  # a gateway's page
         site.the_failure(name, check, "--limit", name)
     finally:
         site.hosts[name].sh(f"kill -CONT {worker}")
@@ -231,3 +233,23 @@ def test_what_a_killed_launcher_leaves_is_cleared_under_supervisord(site):
     site.write(cpu={"maintenance": True})
     site.invoke("deploy", "--limit", "cpu")
     assert (site.pids("cpu"), site.segments("cpu")) == (set(), set())
+
+
+@pytest.mark.slow
+def test_two_ranks_share_one_model(store, tmp_path):
+    """SmolLM2's nine heads do not divide, and the plugin lacks GPT-2's own activation."""
+    args = [*vllm.SMALL, "--hf-overrides", '{"activation_function": "gelu_pytorch_tanh"}']
+    pair = {"kind": "vllm", "name": "pair", "model": "distilbert/distilgpt2", "gpu_count": 2, "env": vllm.ON_CPU}
+    with lab(1) as (host,):
+        vllm.prepare(store, host, on_gpus=True)
+        gpus.simulate(host, gpus.machine("580.95.05", "H100", "H100"))
+        site = Operator(tmp_path)
+        data = {"ignore_checks": ["gpu.ids"], "bundle": str(store.bundle), "serve": [pair | {"args": args}]}
+        site.workspace.write({"h": host.ssh_data() | data})
+        site.gather()
+        site.invoke("deploy", timeout=1800)
+        assert ("h", "vllm.generate") in having("pass", site.assert_healthy())
+        assert re.findall(r"VLLM::Worker_TP\d", host.sh("ps -eo args --sort args")) == [
+            "VLLM::Worker_TP0",
+            "VLLM::Worker_TP1",
+        ]
