@@ -1,6 +1,6 @@
 """The makers' vLLM serves on two lab hosts with no route out, through the tests' plugin for CPUs.
 
-`gpu` has the simulated driver and systemd, and chats behind a key. `cpu` has supervisord, and embeds. A start takes a
+`card` has the simulated driver and systemd, and chats behind a key. `cpu` has supervisord, and embeds. A start takes a
 minute, so the tests that end a service come last.
 """
 
@@ -36,7 +36,7 @@ PARTS = {"launcher": "start_vllm.py", "server": r"python \S+/bin/vllm", "worker"
 class Site(Operator):
     def __init__(self, folder, hosts, store):
         super().__init__(folder, env={"KEY": API_KEY})
-        self.hosts, self.bundle = dict(zip(("gpu", "cpu"), hosts, strict=True)), str(store.bundle)
+        self.hosts, self.bundle = dict(zip(("card", "cpu"), hosts, strict=True)), str(store.bundle)
         vllm.prepare(store, hosts[0], on_gpus=True)
         vllm.prepare(store, hosts[1])
         gpus.simulate(hosts[0], gpus.machine("580.95.05", "H100", "H100"))
@@ -49,7 +49,7 @@ class Site(Operator):
         """`service` changes both services, and the others the host of their name."""
         chat = vllm.CHAT | {"gpus": [1], "args": [*vllm.SMALL, *TOOLS, *COMPACT]}
         embed = EMBED | {"env": vllm.ON_CPU, "args": vllm.SMALL}
-        hosts = {"gpu": ({"ignore_checks": ["gpu.ids"]}, chat)}  # it runs on none of the GPUs that it is given
+        hosts = {"card": ({"ignore_checks": ["gpu.ids"]}, chat)}  # it runs on none of the GPUs that it is given
         hosts["cpu"] = {"device": "cpu", "service_manager": "supervisor"}, embed
         self.workspace.write(
             {
@@ -74,7 +74,7 @@ class Site(Operator):
         with suppress(ConnectionError):
             return self.call(name, "GET", "/health")[0] == 200
 
-    def client(self, name="gpu", key=API_KEY):
+    def client(self, name="card", key=API_KEY):
         url = f"http://{self.hosts[name].address}:8100/v1"
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=300)
 
@@ -143,7 +143,7 @@ def test_it_embeds(site):
     assert like > unlike + 0.3
 
 
-@pytest.mark.parametrize(("name", "known"), [("gpu", "/invocations"), ("cpu", "/pooling")])
+@pytest.mark.parametrize(("name", "known"), [("card", "/invocations"), ("cpu", "/pooling")])
 def test_every_route_needs_the_key_but_health_and_metrics(site, name, known):
     routes = json.loads(site.call(name, "GET", "/openapi.json", f"Bearer {API_KEY}")[1])["paths"]
     assert {known, "/health_generate"} <= routes.keys()
@@ -166,21 +166,21 @@ def test_it_shows_its_key_nowhere_and_opens_one_port(site):
 
 def test_it_validates_and_a_second_deploy_leaves_it_alone(site):
     before = {name: site.pids(name) for name in site.hosts}
-    assert {("gpu", "vllm.generate"), ("cpu", "model.embeddings")} <= having("pass", site.assert_healthy())
+    assert {("card", "vllm.generate"), ("cpu", "model.embeddings")} <= having("pass", site.assert_healthy())
     site.invoke("deploy")
     assert {name: site.pids(name) for name in site.hosts} == before
 
 
 def test_bad_args_are_refused_before_anything_stops(site):
-    before = site.pids("gpu")
+    before = site.pids("card")
     site.write({"args": [*vllm.SMALL, *TOOLS[:2], "hermez"]})
-    output = site.invoke("deploy", "--limit", "gpu", status=1).text
+    output = site.invoke("deploy", "--limit", "card", status=1).text
     assert "chat: vLLM refuses its settings: --tool-call-parser hermez is none of" in output
     assert "Traceback" not in output
-    assert site.pids("gpu") == before
+    assert site.pids("card") == before
 
 
-@pytest.mark.parametrize(("name", "check"), [("gpu", "vllm.generate"), ("cpu", "model.embeddings")])
+@pytest.mark.parametrize(("name", "check"), [("card", "vllm.generate"), ("cpu", "model.embeddings")])
 def test_a_frozen_worker_fails_though_health_answers(site, name, check):
     site.write({"sample": vllm.CHAT["sample"] | {"timeout": 5}})
     assert site.call(name, "GET", "/health_generate", f"Bearer {API_KEY}")[0] == 200
@@ -197,7 +197,7 @@ def test_a_frozen_worker_fails_though_health_answers(site, name, check):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
 def test_whichever_part_is_killed_nothing_is_left_and_it_serves_again(site, part):
-    with site.leaving_nothing("gpu"), site.leaving_nothing("cpu"):
+    with site.leaving_nothing("card"), site.leaving_nothing("cpu"):
         for name, host in site.hosts.items():
             host.sh(f"kill -9 {' '.join(site.pids(name, part))}")
     eventually(lambda: all(map(site.is_up, site.hosts)), 900)
@@ -207,24 +207,24 @@ def test_whichever_part_is_killed_nothing_is_left_and_it_serves_again(site, part
 
 @pytest.mark.slow
 def test_a_start_that_fails_shows_vllms_own_cause_and_is_rolled_back(site):
-    site.write({"args": [*vllm.SMALL[:-1], "1M", "--max-model-len", "4096"]}, gpu={"ignore_checks": ["gpu.memory"]})
-    output = site.invoke("deploy", "--limit", "gpu", status=1, timeout=1800).text
+    site.write({"args": [*vllm.SMALL[:-1], "1M", "--max-model-len", "4096"]}, card={"ignore_checks": ["gpu.memory"]})
+    output = site.invoke("deploy", "--limit", "card", status=1, timeout=1800).text
     assert "the model and its cache do not fit" in output, output
-    assert "Its first error: ValueError: To serve at least one request" in output, output
+    assert "Its first error: ValueError: No available memory for the cache" in output, output
     assert "Paris" in site.chat(max_tokens=12).choices[0].message.content
 
 
 def test_a_stream_ends_before_it_is_stopped_and_nothing_is_left(site):
     stream = site.chat(stream=True, max_tokens=150, extra_body={"ignore_eos": True})
     next(stream)
-    site.write(gpu={"maintenance": True})
-    with site.leaving_nothing("gpu"), ThreadPoolExecutor() as pool:
+    site.write(card={"maintenance": True})
+    with site.leaving_nothing("card"), ThreadPoolExecutor() as pool:
         rest = pool.submit(list, stream)
-        with site.running("invoke", "deploy", "--limit", "gpu", until="draining") as deploy:
+        with site.running("invoke", "deploy", "--limit", "card", until="draining") as deploy:
             assert not rest.done()
             assert deploy.wait(600) == 0
         assert rest.result()[-1].choices[0].finish_reason == "length"
-    assert not site.pids("gpu")
+    assert not site.pids("card")
 
 
 def test_what_a_killed_launcher_leaves_is_cleared_under_supervisord(site):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from gpufleet.agent.trials.readiness import _excerpt
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.snapshot.hardware import GpuProcess
 from gpufleet.snapshot.models import NOT_TOLD
@@ -271,3 +272,13 @@ def test_vectors_must_have_the_size_that_the_models_files_tell(tmp_path):
         assert re.search(r"\b2\b.*\b3\b", call.function(**call.arguments | {"url": url}, timeout=10)["fault"])
         (tmp_path / "config.json").write_text('{"hidden_size": 2}')
         assert call.function(**call.arguments | {"url": url}, timeout=10)["fault"] is None
+
+
+def test_a_failed_start_quotes_the_first_error_and_not_a_warning_that_names_one():
+    log = [
+        "gpufleet: starting vLLM",
+        "(APIServer pid=7) WARNING 12-29 16:14:33 [system_utils.py:289] This can cause `OSError: [Errno 24] Too many`",
+        "(EngineCore pid=8) ERROR 12-29 16:15:44 [core.py:1] ValueError: No available memory for the cache blocks.",
+        "(APIServer pid=7) RuntimeError: Engine core initialization failed. See root cause above.",
+    ]
+    assert _excerpt("\n".join(log)).endswith("Its first error: ValueError: No available memory for the cache blocks.")

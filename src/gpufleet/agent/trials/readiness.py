@@ -25,6 +25,8 @@ RETRIES_TO_GIVE_UP = 3
 _NOISE = re.compile(
     r'^\s*at |"(GET /api/v1/chat/completions|GET /gpufleet/\w+|POST /list_models|POST /worker_get_status) HTTP/'
 )
+# Some name an error that might come.
+_VLLM_WARNING = re.compile(r"WARNING \d\d-\d\d .*")
 
 
 class Unready(HostError):
@@ -67,7 +69,7 @@ def _verdict(
 
 def _excerpt(log: str) -> str:
     """The last error is often only an effect of the first."""
-    errors = re.findall(r"\b[A-Z]\w*(?:Error|Exception): .*", log.rpartition(START_LINE)[2])
+    errors = re.findall(r"\b[A-Z]\w*(?:Error|Exception): .*", _VLLM_WARNING.sub("", log.rpartition(START_LINE)[2]))
     lines = "\n".join(line for line in log.splitlines() if not _NOISE.search(line))
     end = "".join(f"\n    {line}" for line in tail(lines, LINES_SHOWN).splitlines() or ["(it is empty)"])
     return f"Its log ends:{end}" + (f"\nIts first error: {errors[0]}" if errors else "")

@@ -40,7 +40,13 @@ class Segments:
         self.first_seen: dict[str, float] = {}
 
     def _present(self) -> dict[str, int]:
-        return {entry.name: entry.inode() for entry in os.scandir(SHM)} if SHM.is_dir() else {}
+        """The inodes of its user's files."""
+        found = {}
+        for path in SHM.glob("*"):
+            with suppress(OSError):
+                if (status := path.lstat()).st_uid == os.geteuid():
+                    found[path.name] = status.st_ino
+        return found
 
     def note(self) -> None:
         """A new file is looked for during a few seconds, since it is made before it is mapped."""
