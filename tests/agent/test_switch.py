@@ -176,3 +176,14 @@ def test_a_lease_of_a_newer_format_keeps_us_out(host):
     host.layout.lease.write_text('{"format": 2}')
     with pytest.raises(HostError, match="newer gpufleet"):
         release.restart(host.layout, ["a"], [])
+
+
+def test_a_rollback_can_be_undone_and_then_made_again(host):
+    first, second = host.switch(a="1"), host.switch(a="2")
+    before = host.history()
+    assert release.files_on_the_way_back(host.layout, "conf").keys() == {"a"}
+    release.go_back(host.layout, [])
+    release.go_forward(host.layout, before, [])
+    assert (host.layout.current.resolve().name, host.history()) == (second, before)
+    release.go_back(host.layout, [])
+    assert host.layout.current.resolve().name == first

@@ -9,6 +9,7 @@ from gpufleet.agent.core.layout import Layout
 from gpufleet.agent.probe.model_files import inspect_model
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.batches import Schedule
+from gpufleet.plan.replicas import spread_replicas
 from gpufleet.report.plan import plan_text
 from gpufleet.snapshot.hardware import GpuProcess
 from gpufleet.snapshot.records import Acceptance
@@ -208,6 +209,44 @@ def test_a_host_loses_its_replica_last_and_not_under_a_limit_that_leaves_its_suc
     assert order(fleet, "ab") == ["b", "a"]
     assert "--limit a,b" in fleet.refusal("a", ["a"])
     assert fleet.deploy(["b"]).refusal("a", ["a"]) == ""
+
+
+@pytest.mark.parametrize("serve", [[], [CHAT | {"name": "talk", "fleet_replicas": 1, "gpu_count": 2}]])
+def test_a_host_whose_entry_is_taken_away_or_renamed_waits_for_the_successor_too(serve):
+    fleet = Replicated("a", cards=1, fleet_replicas=1).deploy()
+    fleet.add("b", driver([0, 0]))
+    fleet.hosts["a"]["serve"], fleet.hosts["b"]["serve"] = serve, serve or [fleet.entry]
+    assert order(fleet, "ab") == ["b", "a"]
+
+
+def test_the_last_replica_is_not_left_to_a_silent_host():
+    fleet = Replicated("abc", fleet_replicas=1).deploy()
+    fleet.hosts["a"]["maintenance"] = True
+    del fleet.deploy().snapshots["b"]
+    assert (fleet.where(), fleet.plan()["a"].successors) == ("b:chat", {"b"})
+
+
+def test_an_entry_that_gets_the_key_while_a_host_is_silent_stays_as_it_is():
+    fleet = Replicated().deploy()
+    fleet.entry["fleet_replicas"] = 3
+    del fleet.snapshots["c"]
+    assert fleet.where() == "a:chat b:chat c:chat"
+
+
+def test_no_waiver_lets_a_change_that_does_not_fit_remove_the_replicas():
+    fleet = Replicated(fleet_replicas=3).deploy()
+    fleet.entry["gpu_count"] = 4
+    for data in fleet.hosts.values():
+        data["ignore_checks"] = ["service.replicas"]
+    assert "room for 0 of the 3" in fleet.refusal("a") and "ignore_checks" not in fleet.refusal("a")
+
+
+@pytest.mark.parametrize("change", [{"fleet_replicas": 1}, {"gpu_count": 4}])
+def test_status_and_logs_see_the_replicas_that_the_next_deploy_would_remove(change):
+    fleet = Replicated("ab", fleet_replicas=3).deploy()
+    fleet.entry |= change
+    (spread,) = spread_replicas(fleet_of(fleet.hosts), fleet.snapshots, as_running=True).values()
+    assert spread.names_on == {"a": ["chat", "chat-2"], "b": ["chat"]}
 
 
 def test_a_replica_that_moves_keeps_its_commit():

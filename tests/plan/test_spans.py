@@ -47,7 +47,8 @@ def test_as_many_run_as_there_are_hosts_for_each_on_hosts_that_are_alike():
     fleet = Replicated("a", span_hosts=2)
     fleet.add("b", driver([0], name="H100", capability=(9, 0)))
     fleet.add("c", driver([0]))
-    assert spans(fleet) == ["ac"]
+    fleet.add("refused", driver([0]), acceptance={"state": "refused"})
+    assert (spans(fleet), fleet.refusal("a")) == (["ac"], "")
     fleet.add("d", driver([0], version="570.86.10"))
     assert "spans 2 hosts, and too few are left with vllm-cu130 and 1 x H100" in fleet.refusal("b")
     fleet.add("e", driver([0], name="H100", capability=(9, 0)))
@@ -98,8 +99,10 @@ def test_with_no_hosts_left_for_it_the_other_member_stops_too():
 
 def test_the_firewall_closes_their_ports_to_all_but_each_other():
     fleet = Replicated("abc", span_hosts=2, api_key={"env": "PATH"})
+    assert "can run code" in fleet.shown("b")["notes"][-1]["message"]
     for data in fleet.hosts.values():
         data["peer_firewall"] = True
+    assert "can run code" not in str(fleet.shown("b")["notes"])
     plan = fleet.plan()
     head, follower = plan["a"].firewall, plan["b"].firewall
     assert (head.ports, head.peers, head.chosen_ports) == ([29600, 29700], {"b": plan["b"].ip}, [8100, 29600, 29700])

@@ -7,9 +7,14 @@ import pytest
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.plan.batches import Schedule
+from gpufleet.plan.spans import with_partners
 from gpufleet.rollout import partners
+from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.loop import Rollout
 from gpufleet.rollout.moves import Switch
+from gpufleet.rollout.way_back import pair_up
+from gpufleet.services.spans import installed_spans
+from tests.fakes import fleet_of
 from tests.plan.replicated import Replicated
 
 
@@ -41,7 +46,7 @@ class Recorded(Switch):
                     gevent.sleep(0.01)
         self._do("activate")
 
-    def partner_gave_up(self, name):
+    def partner_gave_up(self, remotes, name):
         return name in self.fleet.given_up
 
     def undo(self, failure, covered):
@@ -91,3 +96,41 @@ def test_a_replica_stays_if_its_successor_was_refused_or_fails(hosts, failing):
     fake.entry["gpu_count"] = 2
     events, failures = roll(fake, hosts, failing)
     assert ("a preflight" in events, "was not switched" in failures["a"]) == (False, True)
+
+
+def spans_of(fake):
+    return {name: installed_spans(snapshot) for name, snapshot in fake.snapshots.items()}
+
+
+def test_a_rollback_pairs_the_hosts_as_they_were_and_leaves_a_span_that_is_the_same():
+    fake = Replicated("abcd", span_hosts=2, fleet_replicas=1).deploy()
+    before = spans_of(fake)
+    assert pair_up(fake.plan(), before) == {"a": {"chat"}, "b": {"chat"}, "c": set(), "d": set()}
+    fake.entry.pop("span_hosts")
+    plan = fake.deploy().plan()
+    assert pair_up(plan, {name: before[name] for name in "ab"}) == {"a": set(), "b": set()}
+    assert with_partners(plan, ["a"]) == ["a", "b"]
+
+
+def test_a_rollback_that_would_tear_a_span_is_refused():
+    fake = Replicated("abc", span_hosts=2, fleet_replicas=1).deploy()
+    before = spans_of(fake)
+    fake.hosts["b"]["maintenance"] = True
+    with pytest.raises(HostError, match="chat on a would need b, which does not go back with it"):
+        pair_up(fake.deploy().plan(), {"a": before["a"]})
+
+
+@pytest.mark.parametrize(("head", "calls"), [({"maintenance": True}, [("a", "take_out", ["chat"])]), ({}, [])])
+def test_a_head_in_maintenance_leaves_the_gateways_before_its_follower_stops(head, calls):
+    fake, made = Replicated("abcd", edge=True, span_hosts=2, fleet_replicas=1).deploy(), []
+    fake.hosts["a"] |= head
+
+    def remote(name):
+        return SimpleNamespace(
+            run=lambda step, deadline: lambda layout, names: made.append((name, step.__name__, names))
+        )
+
+    gateways = Gateways(fleet_of(fake.hosts), fake.plan(), {name: remote(name) for name in fake.hosts})
+    gateways._examined["a"], gateways._read = fake.snapshots["a"], lambda name: None
+    gateways.take_out_heads("b", fake.snapshots["b"], ["chat"])
+    assert made == calls

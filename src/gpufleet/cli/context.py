@@ -11,6 +11,7 @@ from gpufleet.fleet.host import LOCAL
 from gpufleet.inventory import host_data, load_state, own_groups, select, sources_of
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import Plan
+from gpufleet.plan.replicas import spread_replicas
 from gpufleet.text import printable
 from gpufleet.transport import compat
 from gpufleet.transport.remote import Remote
@@ -58,7 +59,8 @@ class Context:
             chosen = to_size(self.fleet, snapshots, self.hosts)
             replicas = collect_replicas(self.fleet, self.remotes, chosen, names, timeout)
             learn_sizes(self.fleet, chosen, replicas | snapshots, for_cpus=True)
-        plan = make_plan(self.fleet, snapshots, replicas)
+        spreads = spread_replicas(self.fleet, snapshots, as_running=not with_sizes)
+        plan = make_plan(self.fleet, snapshots, replicas, spreads)
         return plan, {name: failures[name] for name in self.hosts if name in failures}
 
 

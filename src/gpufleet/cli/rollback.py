@@ -8,9 +8,11 @@ from gpufleet.cli.rolling import roll
 from gpufleet.errors import UsageError
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.build import make_plan
+from gpufleet.plan.replicas import spread_replicas
 from gpufleet.plan.spans import with_partners
 from gpufleet.rollout.moves import Rollback
 from gpufleet.rollout.snapshots import collect_settled
+from gpufleet.rollout.way_back import pair_up, spans_on_the_way_back
 from gpufleet.snapshot.host import Snapshot
 
 
@@ -56,7 +58,7 @@ def rollback(inventory: str, limit: str | None) -> int:
     if not chosen:
         raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
     snapshots, failures = collect_settled(fleet, context.remotes, fleet.with_addressed(chosen), chosen)
-    plan = make_plan(fleet, snapshots)
+    plan = make_plan(fleet, snapshots, spreads=spread_replicas(fleet, snapshots, as_running=True))
     chosen = with_partners(plan, chosen)
     if others := [name for name in context.hosts if name not in chosen]:
         print(f"{host_ranges(others)}: left alone, as unmanaged or in maintenance.")
@@ -72,7 +74,8 @@ def rollback(inventory: str, limit: str | None) -> int:
 
     # One that lost a replica gets it back before the one that gained it gives it up.
     due.sort(key=lambda name: sum(bool(plan[name].entry_of(one)) for one in snapshots[name].services))
-    failures = roll(context, plan, {name: Rollback(context.remotes[name], plan[name]) for name in due})
+    stay = pair_up(plan, spans_on_the_way_back(plan, context.remotes, due))
+    failures = roll(context, plan, {name: Rollback(context.remotes[name], plan[name], stay[name]) for name in due})
     if back := [name for name in due if name not in failures]:
         print(f"Rolled back: {host_ranges(back)}. Change the inventory back too, or the next deploy undoes this.")
     return report(failures)

@@ -96,6 +96,7 @@ def _take_out(step: Step) -> Work | None:
             raise HostError("the host still serves, since a switch failed", f"To stop it anyway: --limit {step.name}")
         if missing := sorted(plan.successors - queue.switched) if runs_replica else []:
             raise HostError(f"the host still serves, since its successor is not up on {missing[0]}", "Deploy again.")
+        deploy.gateways.take_out_heads(step.name, snapshot, snapshot.services)
         with deploy.gateways.following(step.name, snapshot):
             withdraw(deploy.remotes, step.name, snapshot, deploy.plan[step.name].services)
 

@@ -13,7 +13,7 @@ from gpufleet.plan.occupancy import Occupancy
 from gpufleet.plan.placement import place
 from gpufleet.plan.release import choose_manager, entries_without_wait, make_release, privilege_problems, process_of
 from gpufleet.plan.replicas import spread_replicas
-from gpufleet.plan.spans import join_members, span_problems
+from gpufleet.plan.spans import join_members, open_ranks, span_problems
 from gpufleet.services.base import DeclaredService, PlannedService
 from gpufleet.snapshot.host import Snapshot
 
@@ -32,7 +32,7 @@ def make_plan(
     spreads = spreads or spread_replicas(fleet, snapshots)
     plan = _located(fleet.with_placed({name: one.replicas for name, one in spreads.items()}), snapshots)
     join_members(plan)
-    plan_handovers(plan, spreads)
+    plan_handovers(fleet, plan, spreads)
     deployed = [(host, host.snapshot) for host in plan.values() if host.snapshot and host.host.deployed]
     for host, snapshot in deployed:
         equip(fleet, host, snapshot)
@@ -71,6 +71,7 @@ def _located(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> Plan:
 def _complete(plan: HostPlan, snapshot: Snapshot) -> None:
     for service in plan.services:
         plan.notes += [*service.spec.remarks(service), *service.spec.unjudged(service)]
+    plan.notes += open_ranks(plan)
     problems = [*plan.problems, *privilege_problems(plan, snapshot)]
     problems += [*address_problems(plan.host, plan.services, snapshot), *span_problems(plan)]
     plan.problems = list(dict.fromkeys(problems))

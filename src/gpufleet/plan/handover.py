@@ -1,9 +1,14 @@
 """When replicas move: the new ones come up before the old ones stop."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
+from gpufleet.agent.core.layout import entry_of
 from gpufleet.errors import PlanProblem
-from gpufleet.plan.model import REPLICAS, HostPlan, Plan, Spread
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.host import FleetHost
+from gpufleet.plan.model import MORE_ROOM, REPLICAS, HostPlan, Plan, Spread
+from gpufleet.snapshot.host import Snapshot
 
 
 def _awaits_replica(host: HostPlan, spread: Spread) -> bool:
@@ -15,24 +20,43 @@ def _awaits_replica(host: HostPlan, spread: Spread) -> bool:
     return not is_proven or not set(spread.names_on[name]) <= set(spread.installed[name])
 
 
-def _add_shortage(host: HostPlan, shortage: PlanProblem) -> None:
+def _successors(plan: Plan, spread: Spread) -> set[str]:
+    """A silent host is taken at its record, but is not trusted with the last replica."""
+    holders = {name for name, given in spread.names_on.items() if given}
+    if not holders & spread.installed.keys():
+        return holders
+    return {name for name in holders if _awaits_replica(plan[name], spread)}
+
+
+def _add_shortage(host: HostPlan, spread: Spread, shortage: PlanProblem) -> None:
     """A host that is being onboarded can only lessen it."""
     acceptance = host.snapshot.acceptance if host.snapshot else None
-    if REPLICAS in host.host.settings.ignore_checks or (acceptance and acceptance.state != "accepted"):
-        host.notes.append(PlanProblem(REPLICAS, shortage.message, "Free GPUs, add hosts, or lower fleet_replicas."))
+    is_waived = REPLICAS in host.host.settings.ignore_checks and not spread.would_shrink
+    if is_waived or (acceptance and acceptance.state != "accepted"):
+        host.notes.append(PlanProblem(REPLICAS, shortage.message, MORE_ROOM))
     else:
         host.shortages.append(shortage)
 
 
-def plan_handovers(plan: Plan, spreads: Mapping[str, Spread]) -> None:
+def former_entries(snapshot: Snapshot, host: FleetHost) -> set[str]:
+    """Those of which it still has a replica, and that were taken from it, or renamed."""
+    gone = (service for service in snapshot.services if not host.declares(service))
+    return {entry for service in gone for entry in (service, entry_of(service)) if entry in snapshot.placements}
+
+
+def plan_handovers(fleet: Fleet, plan: Plan, spreads: Mapping[str, Spread]) -> None:
     """A host in maintenance was not asked, and may run replicas."""
+    successors = {name: _successors(plan, spread) for name, spread in spreads.items()}
+    lost: dict[str, set[str]] = defaultdict(set)
     for spread in spreads.values():
-        successors = {name for name in spread.names_on if _awaits_replica(plan[name], spread)}
         for name, kept in spread.names_on.items():
-            host = plan[name]
-            host.spreads[spread.name] = spread
-            loses = host.host.leaving or set(spread.installed.get(name, ())).difference(kept)
-            if loses and REPLICAS not in host.host.settings.ignore_checks:
-                host.successors |= successors - {name}
+            plan[name].spreads[spread.name] = spread
+            if plan[name].host.leaving or set(spread.installed.get(name, ())).difference(kept):
+                lost[name].add(spread.name)
             if spread.shortage:
-                _add_shortage(host, spread.shortage)
+                _add_shortage(plan[name], spread, spread.shortage)
+    for name, host in plan.items():
+        for entry in former_entries(host.snapshot, fleet.hosts[name]) if host.snapshot else ():
+            lost[name] |= {entry} if entry in spreads else host.spreads.keys()
+        if REPLICAS not in host.host.settings.ignore_checks:
+            host.successors = {other for entry in lost[name] for other in successors[entry]} - {name}

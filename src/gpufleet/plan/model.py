@@ -27,6 +27,7 @@ from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
 
 REPLICAS = "service.replicas"
+MORE_ROOM = "Free GPUs, add hosts, or lower fleet_replicas."
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +98,12 @@ class Spread:
     """For each host that has the entry."""
     installed: dict[str, list[str]]
     """The replicas that each examined host has now."""
+    span: int
+
+    @cached_property
+    def would_shrink(self) -> bool:
+        """Fewer fit than there are now, as after a change that asks too much."""
+        return len(self.replicas) < min(self.wanted, sum(map(len, self.installed.values())) // self.span)
 
     @cached_property
     def names_on(self) -> dict[str, list[str]]:
@@ -130,10 +137,8 @@ class Spread:
         width = min(40, max(len(row[0]) for row in rows))
         table = "".join(f"\n  {hosts:{width}}  {count:8}  {reason}" for hosts, count, reason in rows)
         message = f"there is room for {len(self.replicas)} of the {self.wanted} replicas of {self.name}{table}"
-        fix = (
-            f'Free GPUs, add hosts, or lower fleet_replicas. To run as many as fit, add "{REPLICAS}" to ignore_checks.'
-        )
-        return PlanProblem(REPLICAS, message, fix, placement_error=True)
+        waiver = f' To run as many as fit, add "{REPLICAS}" to ignore_checks.' * (not self.would_shrink)
+        return PlanProblem(REPLICAS, message, MORE_ROOM + waiver, placement_error=True)
 
 
 @dataclass(eq=False)

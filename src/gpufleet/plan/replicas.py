@@ -3,6 +3,7 @@
 A replica stays where it is. New ones go to the hosts with the fewest, where they fit.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -17,6 +18,11 @@ from gpufleet.snapshot.records import Placement, Replica
 
 # Without these a host does not tell what it runs, and counts as silent.
 TELLING_PARTS = {"services", "release", "placements"}
+
+
+def _is_barred(snapshot: Snapshot) -> bool:
+    """An onboarding that is under way holds the lease, and must see the replicas that the host will get."""
+    return snapshot.quarantined and not snapshot.lease.ours
 
 
 class _Hosts:
@@ -62,8 +68,11 @@ class _Placing:
     @property
     def wanted(self) -> int:
         """Without `fleet_replicas`, as many as there are hosts for."""
+        if self.entry.spec.fleet_replicas:
+            return self.entry.spec.fleet_replicas
         held = {name for replica in self.replicas for name in replica.hosts}
-        return self.entry.spec.fleet_replicas or len(self.snapshots.keys() | held) // self.span
+        able = {name for name, one in self.snapshots.items() if not _is_barred(one)}
+        return len(able | held) // self.span
 
     def _given(self, name: str) -> list[str]:
         return self.hosts.given[name][self.name]
@@ -84,6 +93,8 @@ class _Placing:
         """The replicas that there are, or that an unfinished deploy meant to make. Those to keep longest come first."""
         found = {(one, name) for name, names in self.installed.items() for one in names if self.span == 1}
         serving = set(self.serving)
+        if found and not self.record.generation:  # the entry has just got the key, and ran on each of its hosts
+            found |= {(self.name, name) for name in serving - self.snapshots.keys()}
         claims = [one for one in self.recorded | found if len(one) == 1 + self.span and serving.issuperset(one[1:])]
 
         def rank(claim: tuple[str, ...]) -> tuple[int, ...]:
@@ -106,7 +117,7 @@ class _Placing:
     def _room_for_new(self, name: str, replica: str) -> Room | None:
         snapshot, room = self.snapshots[name], None
         refusal = self._second_refusal(name)
-        if snapshot.quarantined and not snapshot.lease.ours:
+        if _is_barred(snapshot):
             refusal = "it has not passed its onboarding"
         if not refusal:
             room = self.hosts.room(name, self.name, replica)
@@ -126,10 +137,11 @@ class _Placing:
         room = self.hosts.room(name, self.name, replica)
         return not room.has_outgrown(replica) or bool(self.hosts.room(name, self.name).plan.problems)
 
-    def keep(self) -> None:
+    def keep(self, as_running: bool) -> None:
         for claim in self._claims():
-            is_spare = len(self.replicas) == self.entry.spec.fleet_replicas
-            if not is_spare and all(self._may_stay(name, claim.name) for name in claim.hosts):
+            runs = as_running and all(name in self.snapshots and self._runs(name, claim.name) for name in claim.hosts)
+            is_spare = len(self.replicas) >= (self.entry.spec.fleet_replicas or math.inf)
+            if runs or (not is_spare and all(self._may_stay(name, claim.name) for name in claim.hosts)):
                 self._take(claim)
 
     def _free_name(self, name: str) -> str:
@@ -184,11 +196,14 @@ class _Placing:
         replicas = sorted(self.replicas, key=lambda one: (self.order[one.hosts[0]], len(one.name), one.name))
         generation = self.record.generation + ({(one.name, *one.hosts) for one in replicas} != self.recorded)
         reasons = {name: self._reason(name) for name in self.order}
-        return Spread(self.name, self.wanted, replicas, generation, reasons, self.installed)
+        return Spread(self.name, self.wanted, replicas, generation, reasons, self.installed, self.span)
 
 
-def spread_replicas(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> dict[str, Spread]:
-    """By the entry's name. It is the same for all who examine the hosts of `Fleet.with_candidates`."""
+def spread_replicas(fleet: Fleet, snapshots: Mapping[str, Snapshot], as_running: bool = False) -> dict[str, Spread]:
+    """By the entry's name. It is the same for all who examine the hosts of `Fleet.with_candidates`.
+
+    `as_running` is for commands that deploy nothing: the replicas that run count, even if a deploy would remove them.
+    """
     if not fleet.replica_sets:
         return {}
 
@@ -199,7 +214,7 @@ def spread_replicas(fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> dict[str
     hosts = _Hosts(fleet, snapshots)
     placings = [_Placing(entry, hosts) for entry in sorted(fleet.replica_sets.values(), key=demand)]
     for placing in placings:
-        placing.keep()
+        placing.keep(as_running)
     for placing in placings:
         placing.fill()
     return {placing.name: placing.spread() for placing in placings}

@@ -41,3 +41,11 @@ def span_problems(plan: HostPlan) -> Iterator[PlanProblem]:
             elif service.lock and other.lock and service.lock.name != other.lock.name:
                 message = f"{service.name} would run on {service.lock.name}, but on {other.lock.name} on {other.host}"
                 yield PlanProblem("service.config", message, "Set its stack to one that suits both.")
+
+
+def open_ranks(plan: HostPlan) -> Iterator[PlanProblem]:
+    if plan.host.settings.peer_firewall is None and "host.firewall" not in plan.host.settings.ignore_checks:
+        for service in (service for service in plan.services if service.members):
+            message = f"whoever reaches the ranks of {service.name} can run code as the services' user"
+            fix = 'Set "peer_firewall": True. If another firewall keeps strangers out, ignore this check: host.firewall'
+            yield PlanProblem("host.firewall", message, fix)

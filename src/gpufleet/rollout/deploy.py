@@ -9,6 +9,7 @@ from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
+from gpufleet.plan.handover import former_entries
 from gpufleet.plan.model import Plan
 from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.install import Installer
@@ -53,6 +54,9 @@ class Deploy:
         leaving = [name for name in chosen if fleet.hosts[name].leaving and fleet.hosts[name].placed_entries]
         names = [name for name in fleet.with_addressed([*targets, *leaving]) if name not in lost]
         found = self._collect(names)
+        given_up = {entry for name, one in found.items() for entry in former_entries(one, fleet.hosts[name])}
+        heirs = [name for entry in given_up & fleet.replica_sets.keys() for name in fleet.replica_sets[entry].entries]
+        found |= self._collect([name for name in fleet.with_candidates(heirs) if name not in {*names, *lost}])
         self._replicas = collect_replicas(fleet, remotes, found, {*names, *lost}, PROBE_SECONDS)
         self._make_plan(found)
         self.gateways = Gateways(fleet, self.plan, remotes, {*lost, *self._failures})

@@ -21,6 +21,7 @@ from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
 from gpufleet.services.base import LOOPBACK, Service, of_kind
 from gpufleet.services.gateway import Gateway
 from gpufleet.services.openai import OpenAIEngine
+from gpufleet.services.spans import installed_spans
 from gpufleet.settings import Invalid, Name, Port, Text, is_loopback, is_wildcard
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport.remote import Remote, on_each
@@ -186,6 +187,19 @@ class Gateways:
         else:
             self.settle(name)
             follower.join(CALL_SECONDS)
+
+    def take_out_heads(self, name: str, snapshot: Snapshot, stopping: Collection[str]) -> None:
+        """Before that host stops a follower whose head is to stop too, but perhaps only later."""
+        for service, span in installed_spans(snapshot).items() if self.hosts else ():
+            head = self.plan.get(span.hosts[0])
+            if service not in stopping or head is None or head.host.name == name:
+                continue
+            if head.host.leaving or service not in (one.name for one in head.services):
+                with suppress(HostError):  # a head that is gone gets no requests
+                    layout = self._snapshot(head.host.name).layout
+                    self.remotes[head.host.name].run(rotation.take_out, STOP_SECONDS)(layout, [service])
+                    self._read(head.host.name)
+                    on_each(self.hosts, self._tell)
 
     def settle(self, name: str) -> None:
         """Make the gateways right about that host's replicas and, if it has a gateway, that one about all."""

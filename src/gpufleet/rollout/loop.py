@@ -56,6 +56,8 @@ class Rollout:
     def _move(self, name: str, move: Move, covered: list[str], partners: Partners) -> None:
         move.preflight(self.remotes)
         partners.meet(name)
+        if self.gateways:
+            self.gateways.take_out_heads(name, move.snapshot, move.stopping)
         spanning = [one.name for one in move.running if one.members]
         with self.gateways.following(name, move.snapshot, spanning) if self.gateways else nullcontext():
             self._activate(name, move, covered, partners)
@@ -68,7 +70,7 @@ class Rollout:
             move.activate(covered)  # the host drains and verifies too, and goes back by itself
             try:
                 readiness.verify_from_other_hosts(self.remotes, move.verified)
-                partners.meet(name, move.partner_gave_up)
+                partners.meet(name, partial(move.partner_gave_up, self.remotes))
             except HostError as failure:
                 partners.fail(name)  # before it goes back, which it can only do with them
                 raise move.undo(failure, covered) from None

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from gpufleet.agent.actions import claim, release
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.probe import services
+from gpufleet.agent.protocol.releases import History
 from gpufleet.agent.trials.readiness import LINES_READ
 from gpufleet.plan.model import HostPlan
 from gpufleet.rollout import readiness
@@ -44,12 +46,24 @@ class Move(ABC):
     def require(self, moving: Collection[str]) -> None:  # noqa: B027 (most need nothing)
         """Raise if it cannot move without a host that has failed, or takes no part. `moving` has the others."""
 
-    def partner_gave_up(self, name: str) -> bool:
+    @property
+    def stopping(self) -> list[str]:
+        """Those that it may stop, also for good."""
+        return [service.name for service in self.services]
+
+    def partner_gave_up(self, remotes: Mapping[str, Remote], name: str) -> bool:
         """Whether a host that its replica spans is going back, in a step that has not ended."""
+        partner = self.plan.partners.get(name)
+        with suppress(HostError):  # its own step will tell
+            if partner and partner.snapshot:
+                return remotes[name].call(release.has_failed, LOG_SECONDS)(partner.snapshot.layout)
         return False
 
-    def preflight(self, remotes: Mapping[str, Remote]) -> None:  # noqa: B027 (most need none)
+    def preflight(self, remotes: Mapping[str, Remote]) -> None:
         """Raise what would keep the services from coming up, before any is touched."""
+        if self.plan.partners:
+            members = [service.name for service in self.services if service.members]
+            self.remote.call(release.await_partners, LOG_SECONDS)(self.layout, members)
 
     @abstractmethod
     def activate(self, covered: list[str]) -> None:
@@ -85,6 +99,10 @@ class Switch(Move):
     def verified(self) -> list[PlannedService]:
         return [*self.services, *self.reloaded]
 
+    @property
+    def stopping(self) -> list[str]:
+        return [*super().stopping, *self.deploy.changes(self.name).removals]
+
     def require(self, moving: Collection[str]) -> None:
         partners = (one.host for service in self.services for one in service.members)
         if missing := sorted({*self.plan.successors, *partners}.difference(moving)):
@@ -93,21 +111,13 @@ class Switch(Move):
                 f"the host was not switched: {why} {missing[0]}, which was not", "Fix that, and deploy again."
             )
 
-    def partner_gave_up(self, name: str) -> bool:
-        snapshot = self.deploy.plan[name].snapshot
-        with suppress(HostError):  # its own step will tell
-            return bool(snapshot and self.deploy.remotes[name].call(release.has_failed, LOG_SECONDS)(snapshot.layout))
-        return False
-
     def preflight(self, remotes: Mapping[str, Remote]) -> None:
         if self.snapshot.service_uid is None and any(one.spec.preflight_trials(one) for one in self.verified):
             self.remote.run(claim.add_user, STOP_SECONDS)(self.layout)
         readiness.preflight(remotes, self.verified)
         self.release = self.deploy.release_for(self.name)
         self.health = readiness.health_or_failure(self.plan.services)
-        if self.plan.partners:
-            members = [service.name for service in self.services if service.members]
-            self.remote.call(release.await_partners, LOG_SECONDS)(self.layout, members)
+        super().preflight(remotes)
 
     def activate(self, covered: list[str]) -> None:
         drains = [drain["timeout"] for one in self.health.values() if (drain := one.get("drain"))]
@@ -138,10 +148,10 @@ class Switch(Move):
 
 
 class Rollback(Move):
-    """To the release before. Only the host knows which services differ there."""
+    """To the release before. Only the host knows which services differ there, but for the spans that `stay`."""
 
-    def __init__(self, remote: Remote, plan: HostPlan) -> None:
-        super().__init__(remote, plan, [service.name for service in plan.services])
+    def __init__(self, remote: Remote, plan: HostPlan, stay: Collection[str] = ()) -> None:
+        super().__init__(remote, plan, [service.name for service in plan.services if service.name not in stay])
 
     @property
     def verified(self) -> list[PlannedService]:
@@ -149,6 +159,13 @@ class Rollback(Move):
 
     def activate(self, covered: list[str]) -> None:
         self._go_back(covered)
+
+    def undo(self, failure: HostError, covered: list[str]) -> HostError:
+        if self.snapshot.is_between_releases:  # what it has left was never good
+            return failure
+        before = cast("History", self.snapshot.history.model_dump())
+        self.remote.run(release.go_forward, STORED_STEP_SECONDS)(self.layout, before, covered)
+        return HostError(f"{failure.message}. It is not rolled back, and {before['good']} runs again", failure.fix)
 
 
 class Restart(Move):

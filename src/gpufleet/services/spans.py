@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
-from pydantic import BeforeValidator
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from gpufleet.agent.actions import drain_engine
 from gpufleet.errors import PlanProblem
@@ -27,6 +27,7 @@ from gpufleet.services.obstacles import Obstacle
 from gpufleet.services.openai import OpenAIEngine
 from gpufleet.settings import ModelRef, SecretSource, whole_number
 from gpufleet.snapshot.hardware import Gpu
+from gpufleet.snapshot.host import Snapshot
 from gpufleet.stacks.lock import Lockfile
 
 LAUNCHER, SETTINGS = "span_member.py", "span.json"
@@ -125,6 +126,33 @@ class Follower(GpuService):
 
     def trials(self, planned: PlannedService) -> Iterable[Trial]:
         return self.readiness_probes(planned) if planned.listener else []
+
+
+class _Member(BaseModel):
+    host: str
+
+
+class Span(BaseModel):
+    """What a member was deployed with, as its file SETTINGS has it."""
+
+    settings: str
+    members: list[_Member]
+
+    @classmethod
+    def of(cls, text: str | None) -> "Span | None":
+        try:
+            return cls.model_validate_json(text or "")
+        except ValidationError:
+            return None
+
+    @property
+    def hosts(self) -> list[str]:
+        return [member.host for member in self.members]
+
+
+def installed_spans(snapshot: Snapshot) -> dict[str, Span]:
+    """By service."""
+    return {name: span for name, seen in snapshot.services.items() if (span := Span.of(seen.files.get(SETTINGS)))}
 
 
 def as_member(planned: PlannedService, own: Process, settings: str) -> Process:

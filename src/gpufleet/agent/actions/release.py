@@ -19,7 +19,7 @@ from .activate import Restart, Switch, drain
 from .claim import holding
 
 if TYPE_CHECKING:
-    from ..protocol.releases import Health, Release, Secrets
+    from ..protocol.releases import Health, History, Release, Secrets
 
 
 def _as_failure(error: Exception) -> HostError:
@@ -96,13 +96,35 @@ def switch(layout: Layout, release: Release, health: Health, secrets: Secrets, c
         firewall.refresh(layout)
 
 
+def _way_back(layout: Layout) -> tuple[Release | None, bool]:
+    """The release to go back to, and whether that only undoes a switch that did not end."""
+    before = history.read(layout)
+    unfinished = before["good"] not in (None, layout.current.resolve().name)
+    return history.release(layout, before["good" if unfinished else "previous"]), unfinished
+
+
+def files_on_the_way_back(layout: Layout, name: str) -> dict[str, str]:
+    """By service, the file of that name that it would have after `go_back`."""
+    release = _way_back(layout)[0]
+    return {one["name"]: one["files"][name] for one in (release["services"] if release else []) if name in one["files"]}
+
+
+def go_forward(layout: Layout, before: History, covered: list[str]) -> None:
+    """Undo a `go_back`, with the history from before that."""
+    with holding(layout):
+        run_to_the_end()
+        release = history.release(layout, before["good"])
+        if release is None:
+            raise HostError(f"release {before['good']} is gone", "Deploy again.")
+        _come_back(layout, release, {}, covered)
+        history.write(layout, before)
+
+
 def go_back(layout: Layout, covered: list[str]) -> None:
     """Secrets stay as they are, so that a key that was replaced does not return."""
     with holding(layout):
         run_to_the_end()
-        before = history.read(layout)
-        unfinished = before["good"] not in (None, layout.current.resolve().name)
-        release = history.release(layout, before["good" if unfinished else "previous"])
+        before, (release, unfinished) = history.read(layout), _way_back(layout)
         if release is None:
             raise HostError("it has no previous release")
         back = Switch(layout, release, history.health_or_default(layout, release), {})

@@ -29,8 +29,8 @@ POLL_SECONDS = 1
 CALL_SECONDS = 3
 # A host that loads a model may be slow to answer. One that refuses the connection is gone at once.
 SILENCE_SECONDS = 15
-# Less than the service managers wait before they kill.
-STOP_SECONDS = 20
+# More than the engine's own launcher takes to clear up, and less than the service managers wait before they kill.
+STOP_SECONDS = 27
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
