@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -224,6 +225,22 @@ def test_an_open_connection_follows_new_routes_and_new_keys_and_a_drain_outlasts
         assert "reloading gateway: its api_keys has changed" in output
         assert revoked.ask(CHAT, {"model": "m"})[0] == 401
     gateway.deploy(api_keys=API_KEYS, max_request_mib=4)
+
+
+def test_many_clients_at_once_all_get_their_answers_through_reloads(gateway):
+    """Without a replica, so that all the work is HAProxy's and Lua's."""
+
+    def ask(number):
+        client = client_of(gateway)
+        return [client.ask(CHAT, {"text": ["a"] * (number % 3 * 2500), "model": "m"})[0] for _ in range(5)]
+
+    out = {"url": f"http://127.0.0.1:{free_ports(1)[0]}", "serving": False}
+    gateway.route(out)
+    with ThreadPoolExecutor(64) as pool:
+        answers = pool.map(ask, range(1000))
+        for name in "abc":
+            gateway.route(out | {"name": name})
+        assert Counter(status for five in answers for status in five) == {503: 5000}
 
 
 def test_metrics_count_requests_by_client_model_and_status(gateway):

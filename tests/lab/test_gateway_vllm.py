@@ -41,7 +41,7 @@ def test_vllm_serves_through_it_and_leaves_it_while_its_worker_is_frozen(store, 
         )
         host.sh(f"kill -STOP {workers}")
         eventually(lambda: not up(), 30)
-        with pytest.raises(openai.InternalServerError, match="no_replica"):
+        with pytest.raises(openai.InternalServerError, match="No replica of this model"):
             ask(model="chat")
         assert having("fail", site.validate()) == {("h", "vllm.generate")}
         host.sh(f"kill -CONT {workers}")

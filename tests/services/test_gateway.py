@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.report.gateways import urls_to_hand_out
 from tests.certificates import write_certificate
-from tests.fakes import FakeFleet, fleet_of, plan_of, seen_route
+from tests.fakes import FakeFleet, flag, fleet_of, plan_of, seen_route
 
 REPLICA = {
     "kind": "llamacpp",
@@ -109,6 +109,7 @@ def test_a_replica_has_a_key_as_soon_as_there_is_a_gateway():
     for name, secret in (("a", "replica_key"), ("b", "api_key")):
         (service,), (entry,) = plan[name].services, plan[name].release["services"]
         assert service.process.command[-2:] == ["--api-key-file", f"/opt/gpufleet/secrets/chat/{secret}"]
+        assert flag(service, "--threads-http") == "256"
         assert (entry["endpoint"]["secret"], entry["endpoint"]["bind"]) == (secret, plan[name].address)
 
 

@@ -28,6 +28,7 @@ SLOTS, BATCH, CELL_PADDING = 4, 512, 256
 # For the prompts of idle slots. Its own default is 8 GiB, whatever the host has.
 PROMPT_CACHE_MIB = 1024
 ALL_LAYERS = 9999
+HTTP_THREADS = 256
 # Earlier builds would take a list of names for one. Every build answers to any name.
 LISTS_NAMES = 9222
 # It has --fit, and counts the output among --gpu-layers. An earlier one offloads that last.
@@ -178,10 +179,12 @@ class LlamaCpp(RunsGguf, OpenAIEngine):
             defaults |= {UBATCH: sizes.batch, "-b --batch-size": sizes.batch, "-cram --cache-ram": 0}
         if planned.gpus:
             defaults[GPU_LAYERS] = sizes.gpu_layers
+        if self.endpoint(planned):  # in older builds a health check waits for a thread, and each queued request has one
+            defaults["--threads-http"] = HTTP_THREADS
         if planned.gpus[1:]:
             defaults[TENSOR_SPLIT] = ",".join(f"{share:g}" for share in self._shares(planned.gpus))
         for spellings, value in defaults.items():
-            flags += [] if self._values(spellings) else [spellings.split()[1], str(value)]
+            flags += [] if self._values(spellings) else [spellings.split()[:2][-1], str(value)]
         return flags + ["--kv-unified"] * (sizes.unified and not self._values(UNIFIED))
 
     def health_page(self, planned: PlannedService) -> str:
