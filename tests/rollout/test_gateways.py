@@ -183,9 +183,18 @@ def test_old_news_do_not_undo_a_drain(fleet):
         assert fleet.routes("e") == ALL[:2]
 
 
-def test_a_host_cannot_write_into_a_gateways_configuration(fleet):
+def test_a_silent_host_in_maintenance_is_forgotten_and_so_is_one_that_is_removed(fleet):
+    fleet.silent, fleet.hosts["a"]["maintenance"] = {"a"}, True
+    fleet.command().settle("e")
+    assert (fleet.routes("e"), fleet.said) == (ALL[2:], [])
+    fleet.command().forget("b", spared=["f"])
+    assert (fleet.table("e")["hosts"], fleet.routes("f")) == ({}, ALL)
+
+
+@pytest.mark.parametrize(("old", "new"), [("/health", "/'"), ("0.0.0.0", "fe80::1%a")])
+def test_a_host_cannot_write_into_a_gateways_configuration(fleet, old, new):
     path = fleet.benches["b"].layout.rotation
-    path.write_text(path.read_text().replace("/health", "/'\\nbackend x").replace('"serial": 1', '"serial": 9'))
+    path.write_text(path.read_text().replace(old, f"{new}\\nbackend x").replace('"serial": 1', '"serial": 9'))
     fleet.command().settle("e")
     assert "the record of its replicas is damaged" in fleet.said[0]
     assert "backend x" not in json.dumps(fleet.table("e"))

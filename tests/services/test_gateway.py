@@ -7,6 +7,7 @@ from gpufleet.fleet.fleet import InventoryError
 from gpufleet.report.gateways import urls_to_hand_out
 from tests.certificates import write_certificate
 from tests.fakes import FakeFleet, flag, fleet_of, plan_of, seen_route
+from tests.plan.test_replicas import order
 
 REPLICA = {
     "kind": "llamacpp",
@@ -210,3 +211,10 @@ def test_the_certificate_is_judged_by_its_end(tmp_path, days, status):
     fake.results["edge", "gateway", "routes"] = {"certificate": (tmp_path / "cert.pem").read_text()}
     assert fake.said("gateway.certificate").startswith(f"{status}: the certificate of gateway expire")
     assert any("expires on" in note.message for note in fake.changes("edge").notes) == (status == "warn")
+
+
+def test_two_gateways_are_never_in_one_batch():
+    fake = FakeFleet(
+        {name: data | {"rollout_batch": 4} for name, data in {"a": node(), "e": edge(), "f": edge()}.items()}
+    )
+    assert order(fake, "aef") == ["a", "e", "f"]

@@ -21,7 +21,7 @@ def apt(tmp_path, monkeypatch):
 
 def mirrors(**env):
     found = sources.Sources("http://index.test", "http://channel.test", env)
-    return [found.debian_mirror(archive) for archive in ("debian", "debian-security")]
+    return [found.debian_mirrors(archive)[0] for archive in ("debian", "debian-security")]
 
 
 def test_the_mirror_is_the_given_one_or_else_that_of_apt(apt, tmp_path):
@@ -38,6 +38,12 @@ def test_the_mirror_is_the_given_one_or_else_that_of_apt(apt, tmp_path):
     with pytest.raises(HostError, match="Set DEBIAN_MIRROR"):
         mirrors()
     assert mirrors(DEBIAN_MIRROR="http://g.test/debian/") == ["http://g.test/debian", "http://g.test/debian-security"]
+
+
+def test_a_vendors_repository_is_passed_over(apt):
+    with http_server(lambda request: (200 if "mirror" in request.path else 404, b"")) as url:
+        apt.write_text(f"deb {url}/v/debian bookworm stable\ndeb {url}/our/mirror/debian bookworm main\n")
+        assert sources.Sources("", "", {}).in_debian("debian", "pool/a.deb") == f"{url}/our/mirror/debian/pool/a.deb"
 
 
 def test_a_package_that_debian_has_replaced_says_how_to_get_the_new_one(apt, tmp_path, monkeypatch):

@@ -139,12 +139,16 @@ def install_driver(**arguments: Unpack[GlobalArguments]) -> Outcome:
 def remove_everything(**arguments: Unpack[GlobalArguments]) -> Outcome:
     """Stop the services, and delete their units, the prefix's files and the user, if gpufleet added it."""
 
+    def remove(step: Step) -> None:
+        step.deploy.gateways.forget(step.name, spared=step.deploy.targets)
+        step.remote.run(release.remove, STOP_SECONDS)(step.changes.snapshot.layout)
+
     def decide(step: Step) -> Work | None:
         snapshot = step.changes.snapshot
         if snapshot.state.refusal:
             raise HostError(*snapshot.state.refusal)
         if snapshot.installed or "installed" in snapshot.errors:
-            return step.leased(partial(step.remote.run(release.remove, STOP_SECONDS), snapshot.layout))
+            return step.leased(partial(remove, step))
         step.remote.log(f"nothing of gpufleet's is in {snapshot.layout.prefix}, the prefix for {snapshot.login}")
         return None
 

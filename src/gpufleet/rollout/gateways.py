@@ -6,11 +6,13 @@ That record, and not the plan, is what holds during a rollout, under a limit and
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
+from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated, cast
 
 import gevent
 from gevent.lock import Semaphore
-from pydantic import BaseModel, Field, IPvAnyAddress, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, IPvAnyAddress, ValidationError
 
 from gpufleet.agent.actions import rotation, routing
 from gpufleet.agent.core.common import HostError
@@ -32,12 +34,18 @@ CALL_SECONDS = 20
 FAILURES_TO_GIVE_UP = 3
 
 
+def _unscoped(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    if getattr(address, "scope_id", None):  # which may be any text
+        raise ValueError("the address has a scope")
+    return address
+
+
 class _Route(BaseModel):
     """What a host says goes into the configuration of another, so it is held to these."""
 
     name: Name
     models: list[Text]
-    address: IPvAnyAddress
+    address: Annotated[IPvAnyAddress, AfterValidator(_unscoped)]
     port: Port
     health_page: Annotated[str, Field(pattern=r"^/[\w/?=&.-]*$")]
     key: Annotated[str, Field(pattern=r"^[!-~]+$")] | None
@@ -58,6 +66,7 @@ class Gateways:
         self.hosts = [name for name in self._having(Gateway) if fleet.hosts[name].deployed]
         self._examined: dict[str, Snapshot | HostError] = {name: HostError("it does not answer") for name in lost}
         self._news: dict[str, HostRoutes] = {}
+        self._forgotten: set[str] = set()
         self._told: dict[str, dict[str, HostRoutes]] = defaultdict(dict)
         self._attempts: Counter[str] = Counter(dict.fromkeys(self.hosts, 1))
         self._turns: dict[tuple[str, str], Semaphore] = defaultdict(Semaphore)
@@ -136,7 +145,8 @@ class Gateways:
             while (due or everything) and self._attempts[gateway]:
                 try:
                     update = self.remotes[gateway].call(routing.update, CALL_SECONDS)
-                    known = update(self._snapshot(gateway).layout, due, list(self.fleet.hosts) if final else None)
+                    kept = [name for name in self.fleet.hosts if name not in self._forgotten] if final else None
+                    known = update(self._snapshot(gateway).layout, due, kept)
                 except HostError as failure:
                     self._attempts[gateway] -= 1
                     if not self._attempts[gateway]:
@@ -210,13 +220,25 @@ class Gateways:
         if name in self.hosts:
             self._fill(name)
 
+    def forget(self, name: str, spared: Collection[str]) -> None:
+        """Before that host loses all its services: whatever takes their ports must get no key and no prompt.
+
+        The gateways in `spared` are being removed too.
+        """
+        self._forgotten.add(name)
+        on_each([one for one in self.hosts if one not in spared], partial(self._tell, everything=True, final=True))
+
     def _fill(self, gateway: str) -> None:
-        """A host that is silent, or in maintenance, keeps what the gateway knows of it."""
+        """A silent host keeps what the gateway knows of it, unless it is in maintenance."""
         self._attempts[gateway] = FAILURES_TO_GIVE_UP
-        names = {*self._having(OpenAIEngine), *self._tell(gateway, everything=True)}
-        asked = [name for name, host in self.fleet.hosts.items() if name in names and not host.settings.maintenance]
+        away = {name for name, host in self.fleet.hosts.items() if host.settings.maintenance}
+        names = (set(self._having(OpenAIEngine)) - away).union(self._tell(gateway, everything=True))
+        asked = [name for name in self.fleet.hosts if name in names]
         log = self.remotes[gateway].log
         for name, failure in on_each(asked, self._read)[1].items():
+            if name in away:
+                self._forgotten.add(name)
+                continue
             message = f"warning: the gateway cannot learn the replicas of {name}: {failure.message}"
             log(str(HostError(message, f"When that is back: invoke deploy --limit {name}")))
         self._tell(gateway, everything=True, final=True)

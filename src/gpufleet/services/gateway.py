@@ -178,6 +178,9 @@ class Gateway(OpenAIFront):
     def _control(self, planned: PlannedService, action: str) -> tuple[str, ...]:
         return f"{planned.stack}/bin/python", f"{planned.files}/{CONTROL}", action
 
+    def pools(self, planned: PlannedService) -> list[str]:
+        return ["all models, through a gateway"]
+
     def drain_action(self, planned: PlannedService) -> Trial:
         command = list(self._control(planned, "drain"))
         return trial(routing.drain, planned.host)(command, planned.layout.user, timeout=self.drain_timeout)

@@ -38,7 +38,7 @@ LAUNCHER, GUARD = "start_vllm.py", "vllm_guard.py"
 SETTINGS = Label[Verdict]("settings")
 RUNNERS = {GENERATE: "generate", EMBED: "pooling"}
 # The first of our releases that does.
-TAKES_UUIDS = Version("0.35")
+TAKES_UUIDS = PROBES_ITS_WORKERS = Version("0.35")
 OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -228,8 +228,8 @@ class Vllm(Spanning):
 
     def health_page(self, planned: PlannedService) -> str:
         """/health stays 200 with a frozen worker. Only newer releases have the page that does not."""
-        version = planned.lock.version_of("vllm") if planned.lock else None
-        return "/health_generate?timeout_s=7" if version and Version(version) >= Version("0.35") else "/health"
+        has_page = planned.lock and release_of(planned.lock) >= PROBES_ITS_WORKERS
+        return "/health_generate?timeout_s=7" if has_page else "/health"
 
     def process(self, planned: PlannedService) -> Process:
         own = {

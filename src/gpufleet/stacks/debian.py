@@ -15,7 +15,7 @@ INDEX = "main/binary-amd64/Packages.xz"
 
 
 def _index(sources: Sources, archive: str, suite: str, scratch: Path) -> str:
-    url = f"{sources.debian_mirror(archive)}/dists/{suite}"
+    url = sources.in_debian(archive, f"dists/{suite}/{INDEX}").removesuffix(f"/{INDEX}")
     try:
         with sources.open(f"{url}/InRelease") as release, sources.open(f"{url}/{INDEX}") as index:
             (scratch / f"{suite}.signed").write_bytes(release.read())

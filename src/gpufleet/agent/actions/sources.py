@@ -83,8 +83,8 @@ class Sources:
                 context.load_verify_locations(bundle)
         self.opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
 
-    def debian_mirror(self, archive: str) -> str:
-        """Of "debian" or "debian-security": DEBIAN_MIRROR, or else the one that this machine's apt uses."""
+    def debian_mirrors(self, archive: str) -> list[str]:
+        """Of "debian" or "debian-security": DEBIAN_MIRROR, or else what may be one among apt's sources."""
         given = self.env.get("DEBIAN_MIRROR")
         known = sorted((url.rstrip("/") for url in ([given] if given else repositories())), key=len)
         main = [url for url in known if given or url.endswith("/debian")]
@@ -96,7 +96,15 @@ class Sources:
                 "Set DEBIAN_MIRROR to the address of one, which ends in /debian: in the host's `download_env`, "
                 "or in the environment for `invoke bundle` and `invoke lock`.",
             )
-        return candidates[0]
+        return list(dict.fromkeys(candidates))
+
+    def in_debian(self, archive: str, path: str) -> str:
+        """The address of a file, on the first mirror that has it. A vendor's repository may end in /debian too."""
+        urls = [f"{mirror}/{path}" for mirror in self.debian_mirrors(archive)]
+        for url in urls if urls[1:] else ():
+            with suppress(OSError), self.open(url):
+                return url
+        return urls[0]
 
     def open(self, url: str) -> Any:
         parts = urlsplit(url)

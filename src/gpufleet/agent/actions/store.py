@@ -40,7 +40,7 @@ def _intact(store: Path, file: StoredFile) -> bool:
 def _locations(file: Package, sources: Sources) -> Iterator[str]:
     if file["file"].endswith(".deb"):
         archive, _, folder = (file["subdir"] or "").partition("/")
-        yield f"{sources.debian_mirror(archive)}/{folder}/{file['file']}"
+        yield sources.in_debian(archive, f"{folder}/{file['file']}")
         return
     if file.get("subdir"):
         yield f"{sources.channel}/{file['subdir']}/{file['file']}"
@@ -92,7 +92,7 @@ class _Download:
             "run `invoke bundle` and set `bundle`."
         )
         if file["file"].endswith(".deb"):
-            origin = self.sources.debian_mirror((file["subdir"] or "").partition("/")[0])
+            origin = " or ".join(self.sources.debian_mirrors((file["subdir"] or "").partition("/")[0]))
             fix += " If Debian has replaced it with an update, run `invoke lock --stack NAME` for its stack."
         raise HostError(mask_credentials(f"cannot download {file['file']} from {origin}: {reason}"), fix)
 

@@ -98,7 +98,10 @@ local function is_replaced(txn)
 end
 
 core.register_action("admit", { "http-req" }, function(txn)
-    if is_replaced(txn) then return end
+    if is_replaced(txn) then
+        txn:set_var("txn.admitted", 1)
+        return
+    end
     txn:set_var("txn.counts", 1)
     local method, path = txn.f:method(), txn.f:path() or ""
     if not txn:get_var("txn.client") then
@@ -112,6 +115,8 @@ core.register_action("admit", { "http-req" }, function(txn)
         refuse(txn, "unknown_url")
     elseif method ~= "POST" then
         refuse(txn, "method_not_allowed", { allow = { "POST" } })
+    else
+        txn:set_var("txn.admitted", 1)
     end
 end)
 
