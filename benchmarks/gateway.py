@@ -116,7 +116,7 @@ def measure(runs: int) -> Table:
             rounds = [_latencies(ways["paced"], kilobytes) for _ in range(runs)]
             cells = _cells(rounds, "{:.2f} ms", lambda own, direct: own - direct, "{:+.2f}")
             table.add(f"Median latency of a request of {kilobytes} kB; ms added", *cells)
-        for name, model, tokens, repeats in (("the paced engine", "paced", 100, 5), ("llama.cpp", "smol", 32, 2)):
+        for name, model, tokens, repeats in (("the paced engine", "paced", 100, 5), ("llama.cpp", "smol", 24, 1)):
             _throughputs(ways[model][:1], model, 2, 1)  # to warm up
             rounds = [_throughputs(ways[model], model, tokens, repeats) for _ in range(runs)]
             cells = _cells(rounds, "{:.0f} tokens/s", lambda own, direct: own / direct, "{:.1%}")

@@ -137,6 +137,7 @@ def test_any_name_routes_wherever_it_stands_in_the_body(gateway):
             for body in (
                 json.dumps({"model": f"also {name}"}, ensure_ascii=False, indent=2),
                 json.dumps(decoys | {"model": name}),
+                json.dumps(decoys | {"tools": {'a"model': "org/b", "model": {}}, "model": name}),
                 json.dumps({"model": name}).replace("/", "\\/").replace("model", "mod\\u0065l"),
             ):
                 reply = client.ask(CHAT, body.encode())[1]

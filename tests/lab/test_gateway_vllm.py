@@ -46,4 +46,4 @@ def test_vllm_serves_through_it_and_leaves_it_while_its_worker_is_frozen(store, 
         assert having("fail", site.validate()) == {("h", "vllm.generate")}
         host.sh(f"kill -CONT {workers}")
         eventually(up, 30)
-        assert "/health_generate" not in host.sh("journalctl -q -u gpufleet-embed | grep GET; :")
+        assert "GET /health_generate" not in host.sh("journalctl -q -u gpufleet-embed")

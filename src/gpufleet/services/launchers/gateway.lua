@@ -13,7 +13,7 @@ local INFERENCE = {
 local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t" }
 local QUOTE, BACKSLASH = 34, 92
 local DEPTH = { [123] = 1, [91] = 1, [125] = -1, [93] = -1 }
-local LONGEST_NAME = 4096
+local LONGEST_NAME, SHORT_BODY = 4096, 4096
 
 local function unescape(text)
     local high
@@ -43,11 +43,29 @@ local function closing_quote(body, from)
     end
 end
 
+local function string_at(body, first)
+    local last = closing_quote(body, first)
+    return last and unescape(body:sub(first, math.min(last - 1, first + LONGEST_NAME)))
+end
+
+-- Where the value starts, if just one key at any depth is "model" and has a string. This skips the quotes of a long prompt.
+local function only_model(body)
+    local found
+    local at = body:find('model"', 2, true)
+    while at do
+        local value = body:byte(at - 1) == QUOTE and body:byte(at - 2) ~= BACKSLASH and body:match('^%s*:%s*"()', at + 6)
+        if value and found then return nil end
+        found, at = value or found, body:find('model"', at + 6, true)
+    end
+    return found
+end
+
 -- The top-level "model" of a JSON object. Judging the rest is left to the replica.
 local function model_of(body)
+    local only = #body > SHORT_BODY and #body < routes.largest and only_model(body)
+    if only then return string_at(body, only) end
     local from, depth = 1, 0
     while true do
-        -- Several times as fast as a search for the next of them.
         local at = body:match('^[^"{}%[%]]*()', from)
         local byte = body:byte(at)
         if byte == QUOTE then
@@ -55,8 +73,7 @@ local function model_of(body)
             if not last then return nil end
             local value = depth == 1 and last - at < 40 and body:match('^%s*:%s*"()', last + 1)
             if value and unescape(body:sub(at + 1, last - 1)) == "model" then
-                last = closing_quote(body, value)
-                return last and unescape(body:sub(value, math.min(last - 1, value + LONGEST_NAME)))
+                return string_at(body, value)
             end
             from = last + 1
         elseif byte then
