@@ -24,8 +24,8 @@ LONGEST = (
     tuple(f"lab/test_{name}" for name in ("canary", "distributed", "embeddings", "live", "own_code", "secrets")),
     ("test_demo",),
     ("lab/test_stacks",),
+    ("lab/test_vllm", "lab/test_vllm_stacks", "lab/test_spans"),
     ("lab/test_rollouts",),
-    ("lab/test_vllm", "lab/test_vllm_stacks"),
 )
 LINES = {Path(__file__).parent / f"{name}.py": line for line, names in enumerate(LONGEST) for name in names}
 

@@ -64,6 +64,8 @@ class Secret(Settings):
 
     @property
     def source(self) -> str:
+        if self.env and not (self.env.isidentifier() and (self.env.isupper() or len(self.env) < 20)):
+            return 'the environment variable that "env" names'  # that may be the secret itself, given by a slip
         return self.file or f"the environment variable {self.env}"
 
     def text(self, workspace: Path) -> str:

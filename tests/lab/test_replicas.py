@@ -85,3 +85,11 @@ def test_more_replicas_spread_first_and_leave_the_running_one_alone(site):
         site.want(2)
         site.deploy()
     assert site.processes().keys() == site.routed() == {"a:chat", "b:chat"}
+
+
+def test_a_host_that_is_removed_is_drained_and_forgotten(site):
+    with site.losing_nothing():
+        assert "draining chat" in site.pyinfra("remove", "-y", "--limit", "a").text
+    assert "a" not in {
+        one["host"] for one in json.loads(site.hosts["edge"].sh("curl -s http://127.0.0.1:8404/replicas"))
+    }

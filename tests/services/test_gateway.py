@@ -55,6 +55,10 @@ def seeing(fake, **changes):
         (edge(api_keys={"a": []}), "serve[0].api_keys.a", ""),
         (edge(api_keys={"a b": {"env": "A"}}), "serve[0].api_keys.a b", "Use up to 100 letters"),
         (edge(tls={"cert": "cert.pem"}), "serve[0].tls.key", "missing"),
+        (edge(api_keys={"env": "SEARCH"}), "serve[0].api_keys", "Give each client a key"),
+        (edge(api_keys=[{"env": "SEARCH"}]), "serve[0].api_keys", "Give each client a key"),
+        (edge(tls=True), "serve[0].tls", '"cert": "PATH"'),
+        (edge(tls={"cert": {"file": "c"}, "key": {"file": "k"}}), "serve[0].tls", '"cert": "PATH"'),
         (edge(metrics_port=8000), "serve[0].metrics_port", "port 8000 is used twice"),
         (edge() | {"managed": False}, "serve[0]", "does not manage"),
     ],
@@ -218,3 +222,21 @@ def test_two_gateways_are_never_in_one_batch():
         {name: data | {"rollout_batch": 4} for name, data in {"a": node(), "e": edge(), "f": edge()}.items()}
     )
     assert order(fake, "aef") == ["a", "e", "f"]
+
+
+@pytest.mark.parametrize("slip", ["sk-live-SECRET99", "hf_abcdefghijklmnopqrstuvwxyzSECRET"])
+def test_a_key_in_the_place_of_its_variables_name_is_not_shown(slip):
+    with pytest.raises(InventoryError, match='that "env" names is empty') as raised:
+        fleet_of({"e": edge(api_keys={"a": {"env": slip}})}).service_secrets("e")
+    assert "SECRET" not in str(raised.value)
+
+
+def test_a_replica_that_listens_on_loopback_is_told_so():
+    (problem,) = FakeFleet({"e": edge(), "a": node(listen="127.0.0.1")}).plan()["a"].problems
+    assert problem.fix.startswith("Remove listen from chat")
+
+
+def test_a_gateway_on_its_earlier_port_is_not_taken_for_broken():
+    fake = FakeFleet({"e": edge()})
+    fake.hosts["e"] = edge(port=9000)
+    assert "runs with earlier settings" in fake.said("service.running")

@@ -1,8 +1,11 @@
 """Choosing among the services that gpufleet runs."""
 
+import sys
+
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context
 from gpufleet.errors import UsageError, suggest
+from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.model import Plan
 from gpufleet.services.base import PlannedService
 
@@ -39,4 +42,6 @@ def installed(
             elif absent := [one.name for one in chosen if one.name not in snapshot.services]:
                 failures[name] = HostError(f"not deployed: {', '.join(absent)}", f"invoke deploy --limit {name}")
             found[name] = [one for one in chosen if one.name in snapshot.services]
+    if not failures and not any(found.values()):
+        print(f"{host_ranges(context.hosts)}: no {'such ' * bool(service)}service runs there.", file=sys.stderr)
     return plan, {name: services for name, services in found.items() if services}, failures

@@ -1,5 +1,6 @@
 """The pyinfra operations. Each decides from the host's snapshot whether there is anything to do."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Unpack
 
@@ -9,7 +10,7 @@ from gpufleet.operations.operation import Step, Work, warn
 from gpufleet.operations.pyinfra_adapter import switches_of
 from gpufleet.plan.changes import left_out
 from gpufleet.rollout import traffic
-from gpufleet.rollout.deadlines import STOP_SECONDS
+from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
 from gpufleet.rollout.deploy import Unfit
 from gpufleet.rollout.driver import Driver
 from gpufleet.rollout.install import release_without_services
@@ -141,7 +142,11 @@ def remove_everything(**arguments: Unpack[GlobalArguments]) -> Outcome:
 
     def remove(step: Step) -> None:
         step.deploy.gateways.forget(step.name, spared=step.deploy.targets)
-        step.remote.run(release.remove, STOP_SECONDS)(step.changes.snapshot.layout)
+        layout = step.changes.snapshot.layout
+        if step.deploy.gateways.hosts and step.changes.snapshot.services:
+            with suppress(HostError):  # what cannot be drained is removed all the same
+                step.remote.run(release.withdraw, STORED_STEP_SECONDS)(layout)
+        step.remote.run(release.remove, STOP_SECONDS)(layout)
 
     def decide(step: Step) -> Work | None:
         snapshot = step.changes.snapshot

@@ -70,6 +70,9 @@ def address_problems(host: FleetHost, services: list[PlannedService], snapshot: 
         if found and found.error:
             key = "listen" if listen else "address"
             yield PlanProblem("host.address", found.error, f"Set {key} to one that `ip address` shows on the host.")
+        elif client and listen and is_loopback(service.bind):
+            message = f"{service.name} listens on {listen}, which is loopback, but {client.host} must reach it"
+            yield PlanProblem("host.address", message, f"Remove listen from {service.name}, or give another address.")
         elif client and (name is None or is_loopback(service.bind)):
             where = f"its address {name} is loopback on the host" if name else "its address is unknown"
             yield PlanProblem("host.address", f"{where}, but {client.host} must reach it", SET_ADDRESS)

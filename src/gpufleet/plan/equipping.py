@@ -45,6 +45,7 @@ def _ram_problems(plan: HostPlan, snapshot: Snapshot) -> Iterator[PlanProblem]:
     total = snapshot.resources.memory.total if snapshot.resources else None
     if total and sum(needs.values()) > total and "host.memory" not in plan.host.settings.ignore_checks:
         each = " and ".join(f"{name} needs {human_size(need)}" for name, need in needs.items())
+        each = f"its {len(needs)} services need {human_size(sum(needs.values()))}" if len(needs) > 3 else each
         fix = 'Take a smaller model or fewer cache_tokens. To try all the same, add "host.memory" to ignore_checks.'
         yield PlanProblem("host.memory", f"{each} of RAM, and the host has {human_size(total)}", fix)
 

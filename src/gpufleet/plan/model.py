@@ -27,7 +27,7 @@ from gpufleet.stacks import cuda
 from gpufleet.stacks.lock import Lockfile
 
 REPLICAS = "service.replicas"
-MORE_ROOM = "Free GPUs, add hosts, or lower fleet_replicas."
+MORE_ROOM = "Make room, add hosts, or lower fleet_replicas."
 
 
 @dataclass(frozen=True, eq=False)
@@ -296,7 +296,12 @@ class HostPlan:
     def is_undeployed(self, service: PlannedService) -> bool:
         """It is installed with other settings than the inventory now has."""
         wanted, seen = self.as_launched(service), self.snapshot.services.get(service.name) if self.snapshot else None
-        return bool(wanted and seen and seen.digest != wanted["digest"])
+        if not wanted or not seen:
+            return False
+        reloaded = wanted["reload"]["files"] if "reload" in wanted else []
+        return seen.digest != wanted["digest"] or any(
+            seen.files.get(name) != wanted["files"].get(name) for name in reloaded
+        )
 
 
 Plan = dict[str, HostPlan]

@@ -29,7 +29,7 @@ class _Hosts:
     """The hosts that told what they run, and what each has been given so far."""
 
     def __init__(self, fleet: Fleet, snapshots: Mapping[str, Snapshot]) -> None:
-        self.fleet, self._sizes = fleet, known_sizes(fleet, snapshots)
+        self.fleet, self.examined, self._sizes = fleet, snapshots.keys(), known_sizes(fleet, snapshots)
         self.snapshots = {
             name: one
             for name, one in snapshots.items()
@@ -183,7 +183,8 @@ class _Placing:
         if not self.hosts.fleet.hosts[name].deployed:
             return "it is in maintenance"
         if name not in self.snapshots:
-            return "it does not answer, and keeps what it was given" if given else "it does not answer"
+            why = "its records cannot be used" if name in self.hosts.examined else "it does not answer"
+            return f"{why}, and it keeps what it was given" if given else why
         if name in self.refusals and (not given or len(self.replicas) < self.wanted):
             return self.refusals[name]
         if not given:

@@ -51,6 +51,7 @@ from gpufleet.settings import (
 
 ROUTES = Label[Routes]("routes")
 ROUTES_CHECK, CERTIFICATE_CHECK = "gateway.routes", "gateway.certificate"
+KEYS_FIX = 'Give each client a key: "api_keys": {"CLIENT": {"env": "NAME"}}.'
 METRICS_PORT = 8404
 CONTROL = "gateway_control.py"
 # The client that gpufleet's trials are, and the secret with its key.
@@ -105,9 +106,20 @@ class Gateway(OpenAIFront):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_others_have(cls, data: Any) -> Any:
-        fixes = {"api_key": 'Give each client a key: "api_keys": {"CLIENT": {"env": "NAME"}}.', "args": "Remove it."}
-        for key in (key for key in fixes if isinstance(data, dict) and key in data):
+        if not isinstance(data, dict):
+            return data
+        fixes = {
+            "api_key": KEYS_FIX,
+            "args": "Remove it.",
+            "fleet_replicas": "Put the entry on each host that is to have one.",
+        }
+        for key in fixes.keys() & data.keys():
             raise Invalid("a gateway has no such key", fixes[key], key=key)
+        keys, tls = data.get("api_keys", {}), data.get("tls")
+        if not isinstance(keys, dict) or any(isinstance(keys.get(source), str) for source in ("env", "file")):
+            raise Invalid("it lacks the clients' names", KEYS_FIX, key="api_keys")
+        if tls is not None and (not isinstance(tls, dict) or isinstance(tls.get("cert"), dict)):
+            raise Invalid("it has another shape", 'Give {"cert": "PATH", "key": {"file": "PATH"}}.', key="tls")
         return data
 
     def verify(self, declared: DeclaredService) -> None:
