@@ -21,6 +21,12 @@ from tests.support import eventually, free_ports
 
 KEY = "sk-benchmark"
 REQUESTS, STREAMS = 1000, 64
+# The model, the tokens of a stream, the streams of a client, and whether that keeps its connection.
+LOADS = (
+    ("the paced engine", "paced", 100, 5, True),
+    ("the paced engine, a connection each", "paced", 100, 5, False),
+    ("llama.cpp", "smol", 24, 1, False),
+)
 Connect = Callable[[], Client]
 
 
@@ -59,11 +65,12 @@ def _latencies(ways: list[Connect], kilobytes: int) -> list[float]:
     return [median(own) for own in times.values()]
 
 
-def _throughputs(ways: list[Connect], model: str, tokens: int, repeats: int) -> list[float]:
+def _throughputs(ways: list[Connect], model: str, tokens: int, repeats: int, keep: bool) -> list[float]:
     """Each way's tokens a second."""
 
     def stream(connect: Connect) -> list[str | None]:
-        return [connect().stream(model, tokens) for _ in range(repeats)]  # llama.cpp hangs up after a stream
+        kept = connect() if keep else None
+        return [(kept or connect()).stream(model, tokens) for _ in range(repeats)]
 
     found = []
     for connect in ways:
@@ -116,9 +123,9 @@ def measure(runs: int) -> Table:
             rounds = [_latencies(ways["paced"], kilobytes) for _ in range(runs)]
             cells = _cells(rounds, "{:.2f} ms", lambda own, direct: own - direct, "{:+.2f}")
             table.add(f"Median latency of a request of {kilobytes} kB; ms added", *cells)
-        for name, model, tokens, repeats in (("the paced engine", "paced", 100, 5), ("llama.cpp", "smol", 24, 1)):
-            _throughputs(ways[model][:1], model, 2, 1)  # to warm up
-            rounds = [_throughputs(ways[model], model, tokens, repeats) for _ in range(runs)]
+        for name, model, tokens, repeats, keep in LOADS:
+            _throughputs(ways[model][:1], model, 2, 1, keep)  # to warm up
+            rounds = [_throughputs(ways[model], model, tokens, repeats, keep) for _ in range(runs)]
             cells = _cells(rounds, "{:.0f} tokens/s", lambda own, direct: own / direct, "{:.1%}")
             table.add(f"{STREAMS} streams from {name}; share of direct", *cells)
     return table
