@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpufleet.plan.model import REPLICAS
+from gpufleet.plan.spread import REPLICAS
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip
 
 

@@ -47,12 +47,13 @@ def site(tmp_path_factory, store):
         )
         site.want(1)
         site.gather()
-        site.deploy()
+        site.output = site.deploy()
         yield site
 
 
 def test_one_host_gets_the_replica_and_the_other_is_healthy_without(site):
     assert site.processes().keys() == site.routed() == {"a:chat"}
+    assert f"The URL for OpenAI clients: http://{site.hosts['edge'].address}:8000/v1" in site.output
     site.assert_healthy()
     plan = json.loads(site.invoke("plan", "--limit", "b", "--format", "json").stdout)["hosts"]["b"]
     assert (plan["changes"], plan["stacks"], plan["replicas"][0]["here"]) == ([], [], [])

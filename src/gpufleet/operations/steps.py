@@ -17,6 +17,8 @@ from gpufleet.rollout.install import release_without_services
 from gpufleet.rollout.maintenance import is_in_service, snapshot_of_leaving, withdraw
 from gpufleet.rollout.readiness import wait_until_ready
 from gpufleet.rollout.snapshots import PATIENT_SECONDS
+from gpufleet.services.base import of_kind
+from gpufleet.services.gateway import Gateway
 from gpufleet.transport.compat import GlobalArguments, Outcome
 
 
@@ -122,6 +124,8 @@ def wait_for_services(**arguments: Unpack[GlobalArguments]) -> Outcome:
             wait_until_ready(deploy.remotes, deploy.changes(name).plan.services)
             traffic.put_back(deploy.remotes, deploy.plan[name].services)  # an interrupted deploy may have left it out
             deploy.gateways.settle(name)
+        for gateway in of_kind(deploy.plan[step.name].services, Gateway):
+            step.remote.log(gateway.spec.advice(gateway, deploy.plan[step.name].address))
 
     return step.add(lambda step: wait, looks=True)
 

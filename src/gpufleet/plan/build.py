@@ -8,12 +8,13 @@ from gpufleet.plan.commits import pin_commits
 from gpufleet.plan.equipping import equip
 from gpufleet.plan.firewall import plan_firewall
 from gpufleet.plan.handover import plan_handovers
-from gpufleet.plan.model import HostPlan, Plan, Spread
+from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.plan.placement import place
 from gpufleet.plan.release import choose_manager, entries_without_wait, make_release, privilege_problems, process_of
 from gpufleet.plan.replicas import spread_replicas
 from gpufleet.plan.spans import join_members, open_ranks, span_problems
+from gpufleet.plan.spread import Spread
 from gpufleet.services.base import DeclaredService, PlannedService
 from gpufleet.snapshot.host import Snapshot
 

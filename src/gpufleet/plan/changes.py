@@ -13,8 +13,9 @@ from gpufleet.plan.batches import waited_for
 from gpufleet.plan.firewall import firewall_problems, shuts_out
 from gpufleet.plan.installed import current_stacks
 from gpufleet.plan.mistaken_keys import mistaken_keys
-from gpufleet.plan.model import REPLICAS, HostPlan, Plan, StackPlan
+from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.plan.spans import with_partners
+from gpufleet.plan.spread import REPLICAS
 from gpufleet.services.archives import Archive
 from gpufleet.services.base import PlannedService, Service, archives_of
 from gpufleet.settings import HUGGINGFACE, Invalid, ModelRef, in_workspace

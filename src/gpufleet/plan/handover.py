@@ -7,7 +7,8 @@ from gpufleet.agent.core.layout import entry_of
 from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.host import FleetHost
-from gpufleet.plan.model import MORE_ROOM, REPLICAS, HostPlan, Plan, Spread
+from gpufleet.plan.model import HostPlan, Plan
+from gpufleet.plan.spread import MORE_ROOM, REPLICAS, Spread
 from gpufleet.snapshot.host import Snapshot
 
 

@@ -11,8 +11,8 @@ from itertools import count
 from gpufleet.agent.core.layout import entry_of, replica_name
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.replica_sets import ReplicaSet
-from gpufleet.plan.model import Spread
 from gpufleet.plan.room import Room, known_sizes
+from gpufleet.plan.spread import Spread
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Placement, Replica
 

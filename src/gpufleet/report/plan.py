@@ -9,7 +9,8 @@ from rich.text import Text
 from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.model import HostPlan, Plan, Spread, StackPlan
+from gpufleet.plan.model import HostPlan, Plan, StackPlan
+from gpufleet.plan.spread import Spread
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import PlannedService, Process
 
