@@ -8,6 +8,7 @@ import pytest
 from gpufleet.agent.actions import claim, release
 from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import HostError
+from gpufleet.agent.trials import readiness
 from tests.agent.bench import fill
 
 
@@ -187,3 +188,10 @@ def test_a_rollback_can_be_undone_and_then_made_again(host):
     assert (host.layout.current.resolve().name, host.history()) == (second, before)
     release.go_back(host.layout, [])
     assert host.layout.current.resolve().name == first
+
+
+@pytest.mark.parametrize(("uptime", "verdict"), [(0.5, None), (60, "keeps losing its workers: no")])
+def test_the_retries_of_its_last_run_are_not_held_against_a_service(host, uptime, verdict):
+    host.manager.log = lambda name, lines: "gpufleet: starting\n" + "Retry worker\n" * 3
+    health, seen = {"start_timeout": 600, "retry_line": "Retry worker"}, {"state": "running", "manager": "fake"}
+    assert readiness._verdict(host.layout, "a", health, seen | {"uptime": uptime}, {"error": "no"}, 0, 1) == verdict

@@ -21,6 +21,8 @@ LINES_READ = 2000
 LINES_SHOWN = 30
 CRASHES_TO_GIVE_UP = 2
 RETRIES_TO_GIVE_UP = 3
+# Until a service has logged its start, the end of its log is that of its last run.
+FIRST_LINE_SECONDS = 10
 # Java's frames, and the answers to our own polls.
 _NOISE = re.compile(
     r'^\s*at |"(GET /api/v1/chat/completions|GET /gpufleet/\w+|POST /list_models|POST /worker_get_status) HTTP/'
@@ -60,7 +62,7 @@ def _verdict(
         return f"does not answer: {result['error']}"
     if elapsed > service["start_timeout"]:
         return f"does not answer after {service['start_timeout']} s (`start_timeout`): {result['error']}"
-    if service["retry_line"]:
+    if service["retry_line"] and (seen["uptime"] or 0) > FIRST_LINE_SECONDS:
         since_start = _log_of(layout, name, seen).rpartition(START_LINE)[2]
         if since_start.count(service["retry_line"]) >= RETRIES_TO_GIVE_UP:
             return f"keeps losing its workers: {result['error']}"
