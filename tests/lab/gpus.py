@@ -51,9 +51,9 @@ def build_cuda(folder):
     run("cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", DRIVER / "cuda.c")
 
 
-def build_driver(folder):
+def build_driver(folder, for_torch=False):
     require(shutil.which("cc"), "a C compiler, to build the simulated driver")
-    run("cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", DRIVER / "nvml.c")
+    run("cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", DRIVER / "nvml.c", *["-DFOR_TORCH"] * for_torch)
 
 
 def dmesg(path):
@@ -61,9 +61,9 @@ def dmesg(path):
     return f"#!/bin/sh\nexec cat {path}\n"
 
 
-def simulate(host, text, kernel_log=""):
+def simulate(host, text, kernel_log="", for_torch=False):
     if host.run("test -e /usr/lib/libnvidia-ml.so.1", status=None).returncode:
-        build_driver(host.opt)
+        build_driver(host.opt, for_torch)
         build_cuda(host.opt)
         host.sh("mv /opt/libnvidia-ml.so.1 /opt/libcuda.so.1 /usr/lib/")
         host.write("/usr/local/bin/dmesg", dmesg("/etc/simdmesg.txt"))

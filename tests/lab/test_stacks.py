@@ -63,6 +63,7 @@ class TestCu128:
         site.invoke("repair", "--yes", status=None)
         site.a.sh(f"test ! -e {lock}")
 
+    @pytest.mark.slow
     def test_only_cu128_bloom_injects_into_bloom_and_it_serves_too(self, site):
         inject = f"cd /tmp && /opt/gpufleet/current/run python {injection.SCRIPT} cpu"
         (cause,) = diagnose_text(site.a.run(inject, status=1).text).causes

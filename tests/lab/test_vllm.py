@@ -39,7 +39,7 @@ class Site(Operator):
         self.hosts, self.bundle = dict(zip(("card", "cpu"), hosts, strict=True)), str(store.bundle)
         vllm.prepare(store, hosts[0], on_gpus=True)
         vllm.prepare(store, hosts[1])
-        gpus.simulate(hosts[0], gpus.machine("580.95.05", "H100", "H100"))
+        gpus.simulate(hosts[0], gpus.machine("580.95.05", "H100", "H100"), for_torch=True)
         os.environ["no_proxy"] += "".join(f",{host.address}" for host in hosts)
         self.write()
         self.gather()
@@ -242,7 +242,7 @@ def test_two_ranks_share_one_model(store, tmp_path):
     pair = {"kind": "vllm", "name": "pair", "model": "distilbert/distilgpt2", "gpu_count": 2, "env": vllm.ON_CPU}
     with lab(1) as (host,):
         vllm.prepare(store, host, on_gpus=True)
-        gpus.simulate(host, gpus.machine("580.95.05", "H100", "H100"))
+        gpus.simulate(host, gpus.machine("580.95.05", "H100", "H100"), for_torch=True)
         site = Operator(tmp_path)
         data = {"ignore_checks": ["gpu.ids"], "bundle": str(store.bundle), "serve": [pair | {"args": args}]}
         site.workspace.write({"h": host.ssh_data() | data})

@@ -65,7 +65,7 @@ def judged(request, store, tmp_path_factory):
     """Each case's service, and what vLLM made of it. One process judges all, since vLLM takes long to import."""
     name, machine = request.param.split()[0], MACHINES[request.param]
     stack, folder, model = store.vllm(name), tmp_path_factory.mktemp("vllm"), tmp_path_factory.mktemp("model")
-    gpus.build_driver(folder)
+    gpus.build_driver(folder, for_torch=True)
     gpus.build_cuda(folder)
     (folder / "machine.txt").write_text(gpus.machine(machine[0], *machine[1]))
     (model / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 32}))
@@ -142,7 +142,7 @@ def test_it_builds_its_kernels_on_a_host_without_a_compiler(store, name, what):
     service = plan_of({"serve": [vllm.CHAT | {"env": {}, "stack": name}]}, driver=driver()).services[0]
     with lab(1) as (host,):
         store.give_vllm(host, on_gpus=True, name=name)
-        gpus.simulate(host, gpus.machine(version, *names))
+        gpus.simulate(host, gpus.machine(version, *names), for_torch=True)
         assert host.run("command -v cc gcc nvcc", status=None).stdout == ""
         host.write(f"{service.work}/start.py", launcher("start_vllm.py"))
         host.write(f"{service.work}/builds.py", (HERE / "vllm_builds.py").read_text())
