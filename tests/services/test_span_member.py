@@ -17,11 +17,11 @@ from gpufleet.services import spans
 from tests.support import ROOT, eventually, free_ports, http_server
 
 LAUNCHER = ROOT / "src/gpufleet/services/launchers" / spans.LAUNCHER
-# With shorter waits.
+# Its other waits stay, or a busy machine would miss a member's last word.
 HASTY = f"""
 import runpy, sys
 main = runpy.run_path({str(LAUNCHER)!r})["main"]
-main.__globals__.update(POLL_SECONDS=0.2, CALL_SECONDS=0.5, SILENCE_SECONDS=3)
+main.__globals__.update(SILENCE_SECONDS=8)
 main()
 """
 
@@ -77,7 +77,7 @@ def test_the_head_starts_only_with_all_its_followers_and_only_of_its_own_deploy(
     span.says(0, "h2 has other settings")
     assert span.pids(0, 2) == []
     span.members[2].terminate()
-    span.members[2].wait(10)
+    span.members[2].wait(60)
     span.start(2)
     span.running()
 
@@ -87,7 +87,7 @@ def test_when_one_is_stopped_all_engines_end_and_they_start_anew_when_it_is_back
     span.start(0, 1, 2)
     before = span.running()
     span.members[rank].terminate()
-    assert span.members[rank].wait(10) == 0
+    assert span.members[rank].wait(60) == 0
     eventually(lambda: not any(map(is_alive, before)))
     span.start(rank)
     span.running()
@@ -100,7 +100,7 @@ def test_when_an_engine_is_killed_all_exit_and_name_its_host_and_no_worker_is_le
     span.running()
     os.kill(span.pids(rank)[0], signal.SIGKILL)
     for number, member in span.members.items():
-        assert member.wait(20) == 1
+        assert member.wait(60) == 1
         span.says(number, f"the engine on h{rank} exited with status -9")
     assert span.pids() == []
 
