@@ -380,12 +380,15 @@ def left_out(host: HostPlan, plan: Plan, chosen: Collection[str], workspace: Pat
     first, spanning = host.successors.difference(chosen), {one.name for one in host.services if one.members}
     theirs = (Changes.of(partner, workspace) for name, partner in host.partners.items() if name not in chosen)
     along = [one.plan.host.name for one in theirs if one and spanning & one.starts.keys()]
-    limit = ",".join(with_partners(plan, [name for name in plan if name in {*chosen, *first, *along}]))
+    if not (first or along):
+        return
+    needed = {*chosen, *first, *along}
+    limit = ",".join(with_partners(plan, [name for name in plan if name in needed]))
     fix = f"Deploy without --limit, or with --limit {limit}."
     if first:
         message = f"a replica would stop before its successor is up on {', '.join(sorted(first))}"
         yield PlanProblem(REPLICAS, message, f'{fix} To go ahead anyway, add "{REPLICAS}" to ignore_checks.')
-    elif along:
+    else:
         yield PlanProblem(
             "service.config", f"{min(spanning)} also spans {', '.join(along)}, and changes there too", fix
         )
