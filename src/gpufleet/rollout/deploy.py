@@ -56,7 +56,8 @@ class Deploy:
         found = self._collect(names)
         given_up = {entry for name, one in found.items() for entry in former_entries(one, fleet.hosts[name])}
         heirs = [name for entry in given_up & fleet.replica_sets.keys() for name in fleet.replica_sets[entry].entries]
-        found |= self._collect([name for name in fleet.with_candidates(heirs) if name not in {*names, *lost}])
+        if others := [name for name in fleet.with_candidates(heirs) if name not in {*names, *lost}]:
+            found |= self._collect(others)
         self._replicas = collect_replicas(fleet, remotes, found, {*names, *lost}, PROBE_SECONDS)
         self._make_plan(found)
         self.gateways = Gateways(fleet, self.plan, remotes, {*lost, *self._failures})
