@@ -5,7 +5,7 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 from gpufleet.agent.core.common import mask_credentials
 from gpufleet.agent.core.drift import PROXY_VARIABLES
-from gpufleet.plan.changes import port_problems
+from gpufleet.plan.refusals import port_problems
 from gpufleet.services.base import ANSWERS, PlannedService, Service
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gpufleet.agent.core.model_manifest import is_commit
-from gpufleet.plan.changes import missing_sources
 from gpufleet.plan.commits import commit_on
 from gpufleet.plan.loading import has_loaded
+from gpufleet.plan.refusals import missing_sources
 from gpufleet.services.base import GpuService, PlannedService, archives_of
 from gpufleet.services.language import LanguageService
 from gpufleet.settings import ModelRef

@@ -9,6 +9,7 @@ import pytest
 from gpufleet.agent.probe.model_size import measure
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
+from gpufleet.plan.refusals import missing_inputs, refusals
 from gpufleet.validation.registry import load_checks
 from tests.checks.test_machines import machine as machine
 from tests.fakes import bare, flag, fleet_of
@@ -60,7 +61,7 @@ def planned(title, gpus, workspace=ROOT, edit=("", ""), **snapshot):
     snapshots["gpu-01"] = bare(9, **gpus.snapshot, models=models, **snapshot)
     plan = make_plan(fleet_of(hosts, workspace), snapshots)
     changes = [Changes.of(host, workspace) for host in plan.values()]
-    return plan["gpu-01"], [one.message for host in changes for one in [*host.refusals(), *host.missing_inputs()]]
+    return plan["gpu-01"], [one.message for host in changes for one in [*refusals(host), *missing_inputs(host)]]
 
 
 def test_mii_gets_an_nvcc_of_its_own_and_prebuilt_ops(machine):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gpufleet.plan.refusals import refusals
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.models import ModelState
 from tests.fakes import COMMIT, WORKER, FakeFleet
@@ -64,7 +65,7 @@ def test_a_bundle_with_another_commit_is_refused(fleet, tmp_path, own):
     give_bundle(fleet, "a", tmp_path, OTHER)
     (problem,) = fleet.plan()["a"].problems
     assert (problem.check, f'"revision": "{COMMIT}"' in problem.fix) == ("model.commit", True)
-    assert problem in fleet.changes("a").refusals()
+    assert problem in refusals(fleet.changes("a"))
     give_bundle(fleet, "a", tmp_path, COMMIT)
     assert not fleet.plan()["a"].problems
 

@@ -9,6 +9,7 @@ import pytest
 from gpufleet.agent.probe.kernel_log import xids_in
 from gpufleet.agent.probe.xids import KINDS
 from gpufleet.diagnosis import diagnose_text
+from gpufleet.plan.refusals import refusals
 from tests.fakes import TORCHSERVE, FakeFleet, plan_of, sized, tooling, unmanaged, workers
 from tests.lab.gpus import MACHINES, build_driver, on_all_gpus, on_gpu, without_gpu
 from tests.support import run
@@ -378,10 +379,10 @@ def test_ids_that_now_mean_other_gpus_stop_a_deploy(machine):
     fleet = FakeFleet({"h": workers({"gpus": [1]})}, models=SMALL, **machine(HGX).snapshot)
     left = machine(without_gpu(HGX, 0)).driver
     fleet.snapshots["h"].driver = type(fleet.snapshots["h"].driver).model_validate(left)
-    assert "the GPU 1 that it was deployed on is now GPU 0" in fleet.changes("h").refusals()[0].message
+    assert "the GPU 1 that it was deployed on is now GPU 0" in refusals(fleet.changes("h"))[0].message
     fleet.only_fault("fail", "h", "gpu.count")
     fleet.hosts["h"]["fastchat_workers"][0]["gpus"] = [0]
-    assert fleet.changes("h").refusals() == []
+    assert refusals(fleet.changes("h")) == []
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpufleet.plan.refusals import refusals
 from gpufleet.snapshot.hardware import Driver, FabricManager, Gpu, Limits, Space
 from tests.fakes import FakeFleet, driver, sized, tooling, unmanaged, workers
 
@@ -92,7 +93,7 @@ def test_a_hung_driver_stops_a_deploy_and_is_no_known_fault(fleet, whole_driver)
     findings = fleet.findings()
     assert {finding.status for finding in findings} == {"pass", "skip", "unknown"}
     assert {"stack.packages", "fastchat.generate"} <= {one.check for one in findings if one.status == "pass"}
-    assert fleet.changes("h").refusals()
+    assert refusals(fleet.changes("h"))
 
 
 def test_the_odd_one_out_of_a_group_is_named():

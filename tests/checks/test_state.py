@@ -3,6 +3,7 @@
 import pytest
 
 from gpufleet.errors import UsageError
+from gpufleet.plan.refusals import refusals
 from gpufleet.snapshot.records import HostState
 from gpufleet.validation.registry import load_checks
 from gpufleet.validation.repairs import plan_repairs
@@ -50,12 +51,12 @@ def test_a_wrong_name_in_reads_is_an_error_when_checks_load(tmp_path):
 )
 def test_a_wrong_key_removes_no_service(fake, host, key, typed):
     fake.hosts[host][typed] = fake.hosts[host][key]
-    assert (fake.changes(host).refusals(), "looks like services" in fake.changes(host).notes[-1].message) == (
+    assert (refusals(fake.changes(host)), "looks like services" in fake.changes(host).notes[-1].message) == (
         [],
         True,
     )
     del fake.hosts[host][key]
-    (refusal,) = fake.changes(host).refusals()
+    (refusal,) = refusals(fake.changes(host))
     assert ("would be removed" in refusal.message, f"Did you mean {key!r}" in refusal.fix) == (True, True)
     fake.hosts[host]["own_keys"] = [typed]
-    assert fake.changes(host).refusals() == []
+    assert refusals(fake.changes(host)) == []

@@ -8,6 +8,7 @@ from gpufleet.ansible import load
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.mistaken_keys import mistaken_keys
+from gpufleet.plan.refusals import refusals
 from gpufleet.services import KINDS
 from tests.fakes import TORCHSERVE, WORKER, FakeFleet, fleet_of
 from tests.support import Workspace
@@ -143,7 +144,7 @@ def test_moving_services_under_serve_keeps_their_names_and_ports():
     assert {one.name: one.ports for one in fake.plan()["h"].services} == before
     changes = fake.changes("h")
     assert list(changes.starts) == ["fastchat-controller"]  # which moves to the light stack
-    assert not (changes.removals or changes.refusals())
+    assert not (changes.removals or refusals(changes))
 
 
 def test_validate_warns_of_such_a_key_and_names_it_as_the_cause_of_a_removal():

@@ -2,6 +2,7 @@
 
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
+from gpufleet.plan.refusals import refusals
 from gpufleet.report.plan import host_document
 from tests.fakes import FakeFleet, after_deploy, bare, driver, fleet_of, sized
 
@@ -37,7 +38,7 @@ class Replicated(FakeFleet):
     def deploy(self, limit=None):
         for name, plan in self.plan(limit).items():
             if plan.snapshot and name in (limit or self.hosts):
-                assert not Changes.of(plan, self.workspace).refusals()
+                assert not refusals(Changes.of(plan, self.workspace))
                 plan.snapshot.driver = self.drivers.get(name, plan.snapshot.driver)
                 self.snapshots[name] = after_deploy(plan)
         for name in (name for name, data in self.hosts.items() if data.get("maintenance")):

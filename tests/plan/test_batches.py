@@ -4,6 +4,7 @@ import pytest
 
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.batches import Schedule
+from gpufleet.plan.refusals import refusals
 from tests.fakes import WORKER, FakeFleet, fleet_of, sized
 
 
@@ -73,8 +74,8 @@ def test_too_little_disk_for_a_model_is_found_before_the_install():
     state = sized()["org/model@main"] | {"fault": "it is missing", "replace": True}
     snapshot = fake.snapshots["w0"]
     fake.snapshots["w0"] = snapshot.model_validate(snapshot.model_dump() | {"models": {"org/a@main": state}})
-    assert fake.changes("w0").refusals() == []
+    assert refusals(fake.changes("w0")) == []
     fake.snapshots["w0"].disks[0].free = 10**10
-    assert [problem.message for problem in fake.changes("w0").refusals()] == [
+    assert [problem.message for problem in refusals(fake.changes("w0"))] == [
         "the stack and the models need 14.2 GB in /opt/gpufleet, and 10.0 GB is free"
     ]

@@ -8,6 +8,7 @@ import pytest
 from gpufleet.agent.core.common import HostError
 from gpufleet.agent.probe.model_size import measure
 from gpufleet.errors import UsageError
+from gpufleet.plan.refusals import refusals
 from gpufleet.stacks.cataloguing import catalogue_of, write_catalogue
 from gpufleet.stacks.lock import load_locks
 from tests.fakes import WORKER, FakeFleet, bare, driver, flag, plan_of, sized, workers
@@ -245,10 +246,10 @@ def test_a_service_that_runs_is_not_refused_until_its_model_or_stack_changes(dev
     fleet = FakeFleet({"h": host}, driver=driver(), models=sized(), systemd=manager == "systemd")
     unknown = bare(models=model(FALCON_40B | {"model_type": "x"}, a=("F16", 10**11, 2))).models["org/model@main"]
     fleet.snapshots["h"].models["org/model@main"].size = unknown.size
-    assert (fleet.changes("h").refusals(), fleet.changes("h").release_is_due) == ([], False)
+    assert (refusals(fleet.changes("h")), fleet.changes("h").release_is_due) == ([], False)
     assert fleet.said("model.loadable") == "pass: w0: cu130 has loaded its model"
     fleet.hosts["h"] = host | {"stack": "cu128"}
     assert fleet.said("model.loadable").startswith("fail: w0 cannot load org/model")
     fleet.hosts["h"] = workers({"model": "org/mod"}) | {"device": device}
     fleet.snapshots["h"].models["org/mod@main"] = unknown
-    assert [problem.check for problem in fleet.changes("h").refusals()] == ["model.loadable"]
+    assert [problem.check for problem in refusals(fleet.changes("h"))] == ["model.loadable"]

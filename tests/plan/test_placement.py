@@ -1,5 +1,6 @@
 import pytest
 
+from gpufleet.plan.refusals import refusals
 from gpufleet.snapshot.hardware import GpuProcess
 from tests.fakes import TORCHSERVE, FakeFleet, bare, driver, flag, plan_of, sized, workers
 
@@ -71,7 +72,7 @@ def test_a_redeploy_is_not_misled_by_the_services_own_memory(seen):
     fleet = FakeFleet({"h": workers({"gpu_count": 2})}, driver=driver([0] * 4, total_mib=24576), models=THIRTEEN_B)
     for gpu in fleet.snapshots["h"].driver.gpus[:2] if seen != "by pid" else ():
         gpu.processes = [GpuProcess(pid=90001, mib=15000)] if seen == "in a container" else None
-    assert (fleet.changes("h").refusals(), fleet.changes("h").release_is_due) == ([], False)
+    assert (refusals(fleet.changes("h")), fleet.changes("h").release_is_due) == ([], False)
     assert "has room for 24.0 GiB" in fleet.said("gpu.memory")
 
 
@@ -159,7 +160,7 @@ def test_a_worker_from_a_release_without_limits_is_not_restarted_for_one():
     fleet.hosts["h"]["fastchat_workers"][0]["model"] = "org/large"
     snapshot.models["org/large@main"] = bare(models=sized(70 * 10**9)).models["org/model@main"]
     snapshot.models["org/large@main"].replace = True
-    assert [problem.check for problem in fleet.changes("h").refusals()] == ["gpu.memory", "host.disk"]
+    assert [problem.check for problem in refusals(fleet.changes("h"))] == ["gpu.memory", "host.disk"]
 
 
 def test_placement_judges_health_as_the_check_does():

@@ -1,5 +1,6 @@
 import pytest
 
+from gpufleet.plan.refusals import missing_dependencies, missing_inputs, refusals
 from gpufleet.snapshot.hardware import Driver
 from gpufleet.snapshot.host import Listener
 from gpufleet.snapshot.stacks import Change
@@ -43,7 +44,7 @@ def test_a_deployed_worker_remembers_its_silent_controller_and_a_new_one_is_refu
     del fleet.snapshots["ctl"]
     assert not fleet.changes("one").release_is_due
     fleet.snapshots = {"one": bare(2)}
-    assert fleet.changes("one").refusals()[0].silent_peer == "ctl"
+    assert refusals(fleet.changes("one"))[0].silent_peer == "ctl"
 
 
 def test_a_new_worker_restarts_nothing_on_other_hosts():
@@ -112,21 +113,19 @@ def test_a_broken_driver_does_not_move_a_serving_host_to_its_cpu():
 def test_too_little_disk_is_found_before_the_install():
     fleet = FakeFleet({"h": {"device": "cpu"}})
     fleet.snapshots["h"] = bare(disks=[{"path": "/opt/gpufleet", "free": 9 * 10**9, "device": 1}])
-    assert [problem.check for problem in fleet.changes("h").refusals()] == ["host.disk"]
+    assert [problem.check for problem in refusals(fleet.changes("h"))] == ["host.disk"]
 
 
 def test_running_workers_are_not_pointed_at_a_controller_that_will_not_be_there():
-    def missing_dependencies(chosen):
-        return [problem.message for problem in fleet.changes("one").missing_dependencies(fleet.plan(), chosen)]
+    def missing(chosen):
+        return [problem.message for problem in missing_dependencies(fleet.changes("one"), fleet.plan(), chosen)]
 
     fleet = FakeFleet(three_hosts())
     fleet.hosts["ctl"]["fastchat_controller"] = {"port": 22000}
-    assert missing_dependencies(["ctl", "one"]) == []
-    assert missing_dependencies(["one"]) == [
-        "w would restart, and not find fastchat-controller on ctl at http://192.0.2.1:22000"
-    ]
+    assert missing(["ctl", "one"]) == []
+    assert missing(["one"]) == ["w would restart, and not find fastchat-controller on ctl at http://192.0.2.1:22000"]
     fleet.snapshots["ctl"].listeners.append(Listener(address="0.0.0.0", port=22000, uid=0, env={}))
-    assert len(missing_dependencies(["ctl", "one"])) == 1
+    assert len(missing(["ctl", "one"])) == 1
 
 
 def test_a_service_with_a_proxy_keeps_a_silent_workers_exemption():
@@ -150,4 +149,4 @@ def test_restored_files_restart_the_services_that_loaded_them():
 def test_a_missing_sample_is_found_before_the_deploy():
     models = {"m": {"handler": "image_classifier", "sample": {"file": "~nobody-at-all/cat.jpg"}}}
     fleet = FakeFleet({"h": {"device": "cpu", "torchserve": [{"name": "ts", "models": models}]}})
-    assert ["cannot read the sample" in problem.message for problem in fleet.changes("h").missing_inputs()] == [True]
+    assert ["cannot read the sample" in problem.message for problem in missing_inputs(fleet.changes("h"))] == [True]

@@ -7,6 +7,7 @@ import pytest
 from gpufleet.fleet.fleet import InventoryError
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.gathering import locks_for
+from gpufleet.plan.refusals import missing_inputs, missing_packages, refusals
 from gpufleet.plan.stack import least_driver
 from gpufleet.report.plan import host_document, plan_text
 from gpufleet.snapshot.stacks import Change, Proof
@@ -42,7 +43,7 @@ def names(plan):
 def deploy(fake):
     """Return the services that the deploy starts."""
     changes = fake.changes("h")
-    assert changes.refusals() == []
+    assert refusals(changes) == []
     fake.snapshots["h"] = after_deploy(changes.plan)
     assert list(fake.changes("h").steps()) == []
     return list(changes.starts)
@@ -61,7 +62,7 @@ def write_lock(workspace, name, like, without=(), **keys):
 def test_a_controller_and_an_api_download_under_400_mb_and_compile_nothing(machine):
     plan = plan_of({"serve": [CONTROLLER, API]}, **machine)
     changes, packages = Changes.of(plan, ROOT), [one for stack in plan.stacks.values() for one in stack.lock.pypi]
-    assert (plan.stack, changes.refusals(), names(plan)) == (None, [], {"controller": LIGHT, "api": LIGHT})
+    assert (plan.stack, refusals(changes), names(plan)) == (None, [], {"controller": LIGHT, "api": LIGHT})
     assert 100e6 < changes.download_size < 400e6
     assert [one.name for one in packages if not one.file.endswith(".whl") or one.name == "torch"] == []
     assert not {"CUDA_HOME", "JAVA_HOME", "DS_ACCELERATOR"} & set(plan.services[0].process.env)
@@ -282,7 +283,7 @@ def test_a_bundle_from_before_the_tools_stack_still_deploys_and_validates(tmp_pa
     fleet, bundle = fleet_of({"h": host}, tmp_path), Bundle(tmp_path / "bundle")
     fill(bundle, fleet.locks["mine"])
     changes = Changes.of(plan_of(host, tmp_path, systemd=False), tmp_path)
-    assert (list(changes.missing_inputs()), "tools" in changes.plan.release) == ([], False)
+    assert (list(missing_inputs(changes)), "tools" in changes.plan.release) == ([], False)
 
     fake = FakeFleet({"h": host}, tmp_path, systemd=False)
     fill(bundle, fleet.locks["tools"])
@@ -294,11 +295,11 @@ def test_a_bundle_is_refused_for_each_stack_that_it_lacks(tmp_path):
     host = {"device": "cpu", "bundle": "bundle", "serve": [CONTROLLER, worker()]}
     changes = Changes.of(plan_of(host, tmp_path, systemd=False), tmp_path)
     fixes = ["Run `invoke bundle --stack cu130`.", f"Run `invoke bundle --stack {LIGHT}`.", "Run `invoke bundle`."]
-    assert [problem.fix for problem in changes.missing_packages()] == fixes
+    assert [problem.fix for problem in missing_packages(changes)] == fixes
     fleet = fleet_of({"h": host}, tmp_path)
     for lock in locks_for(fleet, fleet.hosts["h"], []):
         fill(changes.bundle, lock)
-    assert list(changes.missing_packages()) == []
+    assert list(missing_packages(changes)) == []
     assert [lock.name for lock in locks_for(fleet, fleet.hosts["h"], ["cu128"])] == [LIGHT, "cu128", "tools"]
 
 

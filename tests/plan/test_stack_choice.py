@@ -1,6 +1,7 @@
 import pytest
 
 from gpufleet.plan.changes import Changes
+from gpufleet.plan.refusals import stack_refusals
 from gpufleet.snapshot.tooling import HostToolkit
 from tests.fakes import FakeFleet, driver, plan_of
 from tests.support import ROOT
@@ -112,7 +113,7 @@ CUDA_11 = [HostToolkit(home="/usr/local/cuda", version="11.8")]
 )
 def test_an_op_that_is_named_and_cannot_be_built_is_refused(data, driver_and_gpu, toolkits, words):
     plan = plan_of(data, driver=host(*driver_and_gpu), toolkits=toolkits)
-    (refusal,) = Changes.of(plan, ROOT).stack_refusals()
+    (refusal,) = stack_refusals(Changes.of(plan, ROOT))
     assert (words in refusal.message, plan.release, plan.notes) == (True, None, [])
 
 

@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from gpufleet.fleet.fleet import InventoryError
+from gpufleet.plan.refusals import missing_inputs, refusals
 from gpufleet.services.requirements import read_requirements
 from tests.fakes import FakeFleet, plan_of
 from tests.lab.fleet import write_echo_archive
@@ -76,7 +77,7 @@ def test_what_no_lock_can_hold_is_refused_by_its_file(tmp_path, line):
 
 def test_a_missing_file_stops_a_deploy(tmp_path):
     changes = FakeFleet({"h": host(a=needing() | {"requirements": "r.txt"})}, tmp_path).changes("h")
-    assert ["r.txt, the requirements of a" in one.message for one in changes.missing_inputs()] == [True]
+    assert ["r.txt, the requirements of a" in one.message for one in missing_inputs(changes)] == [True]
 
 
 def test_an_archives_own_file_counts_unless_the_inventory_replaces_it(tmp_path):
@@ -91,12 +92,12 @@ def test_a_running_model_is_excused_from_its_archives_file_alone(tmp_path):
     model = {"archive": "e.mar", "sample": "x", "requirements": []}
     fake = FakeFleet({"h": host(m=model)}, tmp_path)
     del model["requirements"]
-    assert not fake.changes("h").refusals()
+    assert not refusals(fake.changes("h"))
     model["requirements"] = ["humanize"]
     assert '--add "humanize"' in fake.only_fault("fail", "h", "model.loadable")
     del model["requirements"]
     write_echo_archive(tmp_path / "e.mar", requirements="humanize\ntimm\n")
-    assert added(fake.changes("h").refusals()[0]) == ["humanize", "timm"]
+    assert added(refusals(fake.changes("h"))[0]) == ["humanize", "timm"]
 
 
 def test_a_pin_of_another_torch_gets_no_line_that_would_fail():

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpufleet.plan.refusals import refusals
 from gpufleet.snapshot.records import HostState
 from gpufleet.transport.ownership import former_entries, judge
 from tests.fakes import FakeFleet, fleet_of
@@ -64,6 +65,6 @@ def test_two_entries_are_refused_only_for_one_machine_and_one_prefix(tmp_path):
     fleet = fleet_of(fake.hosts, tmp_path)
     judge(fleet, fake.snapshots)
     assert [bool(one.state.refusal) for one in fake.snapshots.values()] == [True, True, False, False]
-    assert [problem.check for problem in fake.changes("a").refusals()] == ["host.state"]
+    assert [problem.check for problem in refusals(fake.changes("a"))] == ["host.state"]
     fake.snapshots["d"].state.owner = fake.snapshots["c"].state.claim
     assert former_entries(fleet, {"d": fake.snapshots["d"]}) == {"c"}

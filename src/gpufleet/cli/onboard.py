@@ -14,6 +14,7 @@ from gpufleet.cli.inventory_entry import print_entry
 from gpufleet.errors import UsageError
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.firewall import shuts_out, source_of
+from gpufleet.plan.refusals import refusals
 from gpufleet.report.acceptance import write_acceptance
 from gpufleet.report.findings import findings_text
 from gpufleet.report.terminal import show
@@ -147,7 +148,7 @@ class Onboarding:
         changes = Changes.of(plan, self.context.workspace)
         assert changes
         changes.snapshot.acceptance = None
-        for problem in changes.refusals():
+        for problem in refusals(changes):
             self._refuse_for(problem.check, problem.message, problem.fix)
         if reasons_against(self.all_findings):
             raise Refused

@@ -8,7 +8,7 @@ from gpufleet.agent.actions import release, repair
 from gpufleet.agent.core.common import HostError
 from gpufleet.operations.operation import Step, Work, warn
 from gpufleet.operations.pyinfra_adapter import switches_of
-from gpufleet.plan.changes import left_out
+from gpufleet.plan.refusals import left_out, switch_refusals
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
 from gpufleet.rollout.deploy import Unfit
@@ -77,7 +77,7 @@ def install_models(**arguments: Unpack[GlobalArguments]) -> Outcome:
 
 def _switch(step: Step) -> Work | None:
     step.deploy.fleet.service_secrets(step.name)  # a missing one stops the deploy before it begins
-    if problems := step.changes.switch_refusals():  # also in a file without refuse_unfit_host
+    if problems := switch_refusals(step.changes):  # also in a file without refuse_unfit_host
         raise Unfit(problems)
     due = step.changes.release_is_due or step.changes.firewall_is_due or step.changes.placements_are_due
     return (lambda: switches_of(step.host.state).queue_of(step).switch(step)) if due else None

@@ -1,24 +1,19 @@
-"""What a deploy would do to a host, and what would stop it. `plan` prints this, and the deploy does it."""
+"""What a deploy would do to a host. `plan` prints this, and the deploy does it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import human_size
 from gpufleet.agent.core.drift import reasons_to_reload, reasons_to_start
 from gpufleet.errors import PlanProblem
-from gpufleet.plan.batches import waited_for
-from gpufleet.plan.firewall import firewall_problems, shuts_out
 from gpufleet.plan.installed import current_stacks
 from gpufleet.plan.mistaken_keys import mistaken_keys
-from gpufleet.plan.model import HostPlan, Plan, StackPlan
-from gpufleet.plan.spans import with_partners
-from gpufleet.plan.spread import REPLICAS
+from gpufleet.plan.model import HostPlan, StackPlan
 from gpufleet.services.archives import Archive
-from gpufleet.services.base import PlannedService, Service, archives_of
-from gpufleet.settings import HUGGINGFACE, Invalid, ModelRef, in_workspace
+from gpufleet.services.base import Service, archives_of
+from gpufleet.settings import HUGGINGFACE, ModelRef, in_workspace
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.records import Firewall
 from gpufleet.stacks.bundle import Bundle
@@ -27,38 +22,6 @@ from gpufleet.stacks.bundle import Bundle
 UNPACKED_RATIO = 2.8
 # Without CUDA's libraries, packages compress better.
 LIGHT_UNPACKED_RATIO = 6
-# The switch itself stops nothing until it has written all that it needs. This only says so sooner.
-SWITCH_BYTES = 5_000_000
-# Parts of a snapshot that a deploy can do without. Whether it needs the driver is the plan's to say.
-ONLY_FOR_CHECKS = ("driver", "nvidia", "resources", "xids", "build_locks")
-# Refusals that do not keep the stack alone from being installed.
-ABOUT_SERVICES = ("gpu.ids", "gpu.memory", "host.address")
-
-
-def port_problems(service: PlannedService, snapshot: Snapshot) -> Iterator[PlanProblem]:
-    for key, port in service.spec.all_ports(service.ports):
-        address = service.bind if key == "port" else service.spec.other_ports_bind
-        for listener in snapshot.listeners:
-            if listener.overlaps(address, port) and not snapshot.is_ours(listener):
-                message = f"{service.name} needs port {port}, which {listener.holder} holds"
-                yield PlanProblem("host.ports", message, f"Stop that program, or set {key} on {service.name}.")
-                break
-
-
-def quarantined(name: str, snapshot: Snapshot) -> Iterator[PlanProblem]:
-    if snapshot.acceptance and snapshot.quarantined:
-        fix = f"Fix that or add it to ignore_checks, then: invoke onboard {name}"
-        for reason in snapshot.acceptance.reasons:
-            yield PlanProblem(reason["check"], f"onboarding refused it for {reason['check']}: {reason['message']}", fix)
-        if not snapshot.acceptance.reasons:
-            yield PlanProblem("service.config", "its onboarding is not finished", f"invoke onboard {name}")
-
-
-def missing_sources(archive: Archive) -> Iterator[PlanProblem]:
-    for part in archive.parts:
-        if part.sha256 is None:
-            message = f"{part.source}, for the model {archive.name}, cannot be read on the control machine"
-            yield PlanProblem("model.files", message, "Put it there, or correct its path in the inventory.")
 
 
 def _unpacked_size(stack: StackPlan) -> int:
@@ -227,119 +190,6 @@ class Changes:
         old, new = self.snapshot.firewall, self.plan.firewall
         return new.joined_with(old) if old and new else new or old
 
-    def stack_refusals(self) -> Iterator[PlanProblem]:
-        if self.snapshot.state.refusal:
-            yield PlanProblem("host.state", *self.snapshot.state.refusal)
-            return
-        for disk in self.snapshot.disks[: 2 if self.models else 1]:
-            if disk.read_only:
-                fix = "Mount it for writing, or choose another prefix or models_dir."
-                yield PlanProblem("host.disk", f"{disk.path} is on a read-only file system", fix)
-        for part, error in self.snapshot.errors.items():
-            if part not in ONLY_FOR_CHECKS:
-                yield PlanProblem("host.reachable", f"the probe could not read its {part}: {error}", "Fix that first.")
-        yield from (one for one in self.plan.problems if not (one.placement_error or one.check in ABOUT_SERVICES))
-        if self.snapshot.lease.holder:
-            failure = lease.refusal(self.snapshot.layout, self.snapshot.lease.holder)
-            yield PlanProblem("service.config", failure.message, failure.fix)
-        yield from self._short_of_disk("the stack needs", [self.disk_needed, 0])
-
-    def _short_of_disk(self, who_needs: str, sizes: list[int]) -> Iterator[PlanProblem]:
-        """`sizes` go to the prefix and to the models' folder, which may be on one disk."""
-        for disk in self.snapshot.distinct_disks:
-            needed = sum(
-                size for one, size in zip(self.snapshot.disks, sizes, strict=False) if one.device == disk.device
-            )
-            if disk.free < needed:
-                message = f"{who_needs} {human_size(needed)} in {disk.path}, and {human_size(disk.free)} is free"
-                yield PlanProblem("host.disk", message, "Free some disk, or choose another prefix or models_dir.")
-
-    def _model_bytes(self, ref: ModelRef) -> int:
-        """0 where neither a bundle nor the hub has told."""
-        manifest = self.bundle.manifest(ref) if self.bundle else None
-        return (
-            sum(file["size"] for file in manifest["files"].values()) if manifest else self.snapshot.size_of(ref).stored
-        )
-
-    def disk_refusals(self) -> Iterator[PlanProblem]:
-        archives = sum(part.size for archive in self.archives for part in archive.parts)
-        sizes = [self.disk_needed + archives, sum(map(self._model_bytes, self.models))]
-        return self._short_of_disk("the stack and the models need", sizes)
-
-    def refusals(self) -> list[PlanProblem]:
-        """Why the host cannot take its plan."""
-        if self.snapshot.state.refusal:  # all else would be judged by what is not ours
-            return list(self.stack_refusals())
-        found = [*quarantined(self.plan.host.name, self.snapshot), *self.stack_refusals(), *self.plan.problems]
-        found += firewall_problems(self.plan, self.snapshot)
-        if not any(problem.check == "host.disk" for problem in found):
-            found += self.disk_refusals()
-        if self.release_is_due and not any(problem.check == "host.disk" for problem in found):
-            found += self._short_of_disk("the new release and the way back need", [SWITCH_BYTES, 0])
-        return list(dict.fromkeys([*found, *self.switch_refusals()]))
-
-    def switch_refusals(self) -> list[PlanProblem]:
-        """Those of the refusals that keep services from being touched, whatever is installed by then."""
-        if self.snapshot.state.refusal:
-            return list(self.stack_refusals())
-        found = [*quarantined(self.plan.host.name, self.snapshot), *self.plan.problems, *self.plan.shortages]
-        found += firewall_problems(self.plan, self.snapshot)
-        found += [problem for problem, stops in mistaken_keys(self.plan.host, self.removals) if stops]
-        for service in self.plan.services:
-            prefix, entry = self.snapshot.state.units.get(service.name), self.plan.released(service)
-            if prefix and entry and entry["manager"] == "systemd":
-                message = f"the installation in {prefix} has a service named {service.name} already"
-                found.append(PlanProblem("service.config", message, "Remove that one, or rename this service."))
-            found += port_problems(service, self.snapshot)
-        return list(dict.fromkeys(found))
-
-    def missing_dependencies(self, plan: Plan, chosen: Collection[str]) -> Iterator[PlanProblem]:
-        """A running service is not pointed at a peer that is not there, and that this deploy will not put there."""
-        yield from left_out(self.plan, plan, chosen, self.workspace) if self.release_is_due else ()
-        for name in sorted(waited_for(plan, self.plan.host.name).difference(chosen)):
-            if shuts_out(plan[name], self.plan):
-                fix = f"Deploy {name} along with this host, or use `invoke onboard`."
-                yield PlanProblem("host.firewall", f"the firewall of {name} does not let it in", fix)
-        for service in (service for service in self.plan.services if service.listener):
-            for peer in service.spec.depends_on(service.upstreams):
-                theirs = Changes.of(plan[peer.host], self.workspace)
-                if theirs is None or peer.host == service.host or service.name not in self.starts:
-                    continue
-                if peer.listener and peer.listener.overlaps(peer.bind, peer.port):
-                    continue
-                if peer.host not in chosen or theirs.refusals() or any(theirs.missing_inputs()):
-                    message = f"{service.name} would restart, and not find {peer.label} at {peer.url}"
-                    yield PlanProblem("service.config", message, f"Deploy {peer.host} first, or along with this host.")
-
-    def missing_packages(self) -> Iterator[PlanProblem]:
-        for stack in self.stacks_due:
-            if self.bundle and not self.bundle.has_stack(stack.lock, set(self.snapshot.cached)):
-                option = "" if stack is self.plan.tools else f" --stack {stack.lock.name}"
-                yield self._not_bundled("stack.packages", f"the stack {stack.lock.name}", option)
-
-    def missing_inputs(self) -> Iterator[PlanProblem]:
-        """What must be provided before a deploy. `plan` only warns of these."""
-        yield from self.missing_packages()
-        for ref in self.models:
-            if self.bundle and not self.bundle.manifest(ref):
-                yield self._not_bundled("model.files", ref.label)
-        for archive in self.archives:
-            yield from missing_sources(archive)
-        for service in self.plan.services:
-            try:
-                service.spec.read_inputs(service)
-                for secret in service.spec.secrets().values():
-                    secret.read(self.workspace)
-            except Invalid as error:
-                yield PlanProblem("service.config", f"{service.name}: {error}", error.fix)
-        for state in self.snapshot.models.values():
-            if state.fault and not state.replace:
-                yield PlanProblem("model.files", state.fault, "Fix the files on the host, or correct `model`.")
-
-    def _not_bundled(self, check: str, what: str, option: str = "") -> PlanProblem:
-        message = f"the bundle in {self.plan.host.settings.bundle}/ lacks {what}"
-        return PlanProblem(check, message, f"Run `invoke bundle{option}`.")
-
     def steps(self) -> Iterator[str]:
         yield from (f"fix its records: {fault.message}" for fault in self.snapshot.state.faults)
         if self.snapshot.installed and self.snapshot.state.is_unclaimed:
@@ -373,22 +223,3 @@ class Changes:
             self.starts or self.reloads or self.removals or self.plan.stack in self.stacks_due
         ):
             yield "write a new release, and restart nothing"
-
-
-def left_out(host: HostPlan, plan: Plan, chosen: Collection[str], workspace: Path) -> Iterator[PlanProblem]:
-    """A deploy of too few hosts would stop a replica before its successor serves, or tear one that spans hosts."""
-    first, spanning = host.successors.difference(chosen), {one.name for one in host.services if one.members}
-    theirs = (Changes.of(partner, workspace) for name, partner in host.partners.items() if name not in chosen)
-    along = [one.plan.host.name for one in theirs if one and spanning & one.starts.keys()]
-    if not (first or along):
-        return
-    needed = {*chosen, *first, *along}
-    limit = ",".join(with_partners(plan, [name for name in plan if name in needed]))
-    fix = f"Deploy without --limit, or with --limit {limit}."
-    if first:
-        message = f"a replica would stop before its successor is up on {', '.join(sorted(first))}"
-        yield PlanProblem(REPLICAS, message, f'{fix} To go ahead anyway, add "{REPLICAS}" to ignore_checks.')
-    else:
-        yield PlanProblem(
-            "service.config", f"{min(spanning)} also spans {', '.join(along)}, and changes there too", fix
-        )

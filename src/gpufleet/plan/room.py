@@ -6,10 +6,11 @@ from gpufleet.errors import PlanProblem
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.replica_sets import with_replicas
 from gpufleet.plan.addresses import locate
-from gpufleet.plan.changes import Changes, port_problems
+from gpufleet.plan.changes import Changes
 from gpufleet.plan.equipping import equip
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
+from gpufleet.plan.refusals import disk_refusals, port_problems
 from gpufleet.services.base import DeclaredService
 from gpufleet.settings import ModelRef
 from gpufleet.snapshot.host import Snapshot
@@ -56,7 +57,7 @@ class Room:
     def _problems(self, replica: str) -> Iterator[str]:
         service = next(one for one in self.plan.services if one.name == replica)
         problems: list[PlanProblem] = [*self.plan.problems, *port_problems(service, self.snapshot)]
-        yield from (one.message for one in [*problems, *self._changes.disk_refusals()])
+        yield from (one.message for one in [*problems, *disk_refusals(self._changes)])
         states = (self.snapshot.models.get(ref.label) for ref in service.sizes)
         yield from (state.fault for state in states if state and state.fault and not state.replace)
 

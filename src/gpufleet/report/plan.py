@@ -10,6 +10,7 @@ from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.errors import PlanProblem
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.model import HostPlan, Plan, StackPlan
+from gpufleet.plan.refusals import missing_dependencies, missing_inputs, refusals
 from gpufleet.plan.spread import Spread
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import PlannedService, Process
@@ -73,7 +74,7 @@ def host_document(
         stack, reason = (
             (plan.stack.lock.name, plan.stack.reason) if plan.stack else (None, "its services are all under serve")
         )
-        problems = [*changes.refusals(), *changes.missing_dependencies(plans, chosen)]
+        problems = [*refusals(changes), *missing_dependencies(changes, plans, chosen)]
     else:
         stack = _pinned(settings.stack, settings.managed)
         reason = "it does not answer" if plan.host.deployed else MAINTENANCE if settings.managed else "unmanaged"
@@ -91,7 +92,7 @@ def host_document(
         "replicas": [_replicas(name, spread) for spread in plan.spreads.values()],
         "changes": list(changes.steps()) if changes and not problems else [],
         "problems": _notes(problems),
-        "warnings": _notes(list(changes.missing_inputs()) if changes else []),
+        "warnings": _notes(list(missing_inputs(changes)) if changes else []),
         "notes": _notes(changes.notes if changes else plan.notes),
     }
 

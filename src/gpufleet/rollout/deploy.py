@@ -11,6 +11,7 @@ from gpufleet.plan.build import make_plan
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.handover import former_entries
 from gpufleet.plan.model import Plan
+from gpufleet.plan.refusals import missing_dependencies, missing_inputs, missing_packages, refusals, stack_refusals
 from gpufleet.rollout.gateways import Gateways
 from gpufleet.rollout.install import Installer
 from gpufleet.rollout.snapshots import PATIENT_SECONDS, collect_settled
@@ -104,11 +105,11 @@ class Deploy:
         if not changes.bundle and (changes.stack_is_due or changes.models):
             self.fleet.download_env(changes.plan.host)
         if stack_only:
-            problems = [*changes.stack_refusals(), *changes.missing_packages()]
+            problems = [*stack_refusals(changes), *missing_packages(changes)]
         else:
             self.fleet.service_secrets(name)
-            missing = [*changes.missing_inputs(), *changes.missing_dependencies(self.plan, self.targets)]
-            problems = [*changes.refusals(), *missing]
+            missing = [*missing_inputs(changes), *missing_dependencies(changes, self.plan, self.targets)]
+            problems = [*refusals(changes), *missing]
         if problems:
             raise Unfit(problems)
 

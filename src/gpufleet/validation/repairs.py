@@ -7,6 +7,7 @@ from gpufleet.agent.core.disk import digest_of
 from gpufleet.agent.protocol.releases import ServiceEntry
 from gpufleet.plan.changes import Changes
 from gpufleet.plan.model import HostPlan, StackPlan
+from gpufleet.plan.refusals import missing_inputs, refusals
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
@@ -78,7 +79,7 @@ def _has_new_settings(changes: Changes) -> bool:
 def _why_no_deploy(changes: Changes | None) -> str | None:
     if changes is None or _has_new_settings(changes):
         return "the inventory, the GPUs or gpufleet changed since the deploy, which is for `invoke deploy` to apply"
-    return next((problem.message for problem in [*changes.refusals(), *changes.missing_inputs()]), None)
+    return next((problem.message for problem in [*refusals(changes), *missing_inputs(changes)]), None)
 
 
 def _waiters(plan: HostPlan, lock: str, findings: list[Finding]) -> list[str]:
