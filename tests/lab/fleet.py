@@ -20,6 +20,8 @@ SENTIMENT = {
 }
 # Torch's threads spin while they wait for each other, which is very slow on cores that other tests share.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# These JVMs live for minutes, so their optimising compiler costs more than it gains.
+BRIEF_JVM = {"JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
 # The model ends this one after two tokens. The default sample takes twelve, at every deploy and validation.
 BRIEF_SAMPLE = {"prompt": "2+2?<|im_end|>\n<|im_start|>assistant\n2 + 2 =", "expect": "4"}
 ECHO = {"archive": "models/echo.mar", "sample": {"data": {"a": "b"}, "expect": "echo"}}
@@ -78,8 +80,8 @@ class LabFleet(Operator):
                 **common,
                 "fastchat_workers": [{"name": "w2", **worker}],
                 "torchserve": [
-                    {"name": "classify", "models": {"sentiment": SENTIMENT}, "env": ONE_THREAD},
-                    {"name": "echo", "models": {"echo": echo}},
+                    {"name": "classify", "models": {"sentiment": SENTIMENT}, "env": ONE_THREAD | BRIEF_JVM},
+                    {"name": "echo", "models": {"echo": echo}, "env": BRIEF_JVM},
                 ],
             },
         }

@@ -148,7 +148,9 @@ def test_failed_and_abandoned_requests_give_their_slots_back(site):
     eventually(lambda: queue(site, "w1") == 0, 20)
 
 
-def test_fifty_validations_leave_every_service_answering_as_before(site):
+# A worker has five slots, so one lost in each round shows by the sixth.
+@pytest.mark.parametrize("count", [7, pytest.param(50, marks=pytest.mark.slow)])
+def test_many_validations_leave_every_service_answering_as_before(site, count):
     def answers():
         key = site.invoke("key", "--service", "classify").stdout.strip()
         ask = f"curl -sS http://127.0.0.1:8080/predictions/sentiment -H 'Authorization: Bearer {key}' -T -"
@@ -165,8 +167,8 @@ def test_fifty_validations_leave_every_service_answering_as_before(site):
         }
 
     before = answers()
-    rounds = validations(site, 50)
-    assert len(rounds) == 50
+    rounds = validations(site, count)
+    assert len(rounds) == count
     assert [one for findings in rounds for one in findings if one["status"] not in ("pass", "skip")] == []
     assert {("one", "model.embeddings"), ("ctl", "model.embeddings")} <= having("pass", rounds[-1])
     assert [queue(site, name) for name in PORTS] == [0, 0, 0]

@@ -36,18 +36,22 @@ def serving(stack):
 
 
 @pytest.fixture(scope="class")
-def site():
-    with serving("cu128") as site:
+def site(request):
+    with serving(request.cls.stack) as site:
         yield site
 
 
-class TestCu128:
+class TestCu117:
+    stack = "cu117"
+
     def test_it_serves(self, site):
-        assert SERVES | {("a", "toolkit.version")} <= site.passed
+        assert site.passed >= SERVES
+        built = tiny_models.built_by(lambda script: site.a.sh(f"cd /tmp && {STACK}/bin/python -B -", input=script))
+        tiny_models.assert_as_planned(built, "cu117")
 
     def test_a_killed_build_hangs_the_next_load_and_validate_names_its_lock(self, site):
         site.write(a={"managed": False, "device": "cpu", "python": f"{STACK}/bin/python"})
-        lock = "/home/ops/.cache/torch_extensions/py311_cu128/slow/lock"
+        lock = "/home/ops/.cache/torch_extensions/py311_cu117/slow/lock"
         load = f'sudo -u ops env PATH={STACK}/bin:/usr/bin:/bin python -c "{JIT_BUILD}"'
         site.a.sh(f"cd / && systemd-run --quiet --unit jit {load}")
         eventually(lambda: site.a.sh("pgrep cc1plus; true"))
@@ -63,7 +67,14 @@ class TestCu128:
         site.invoke("repair", "--yes", status=None)
         site.a.sh(f"test ! -e {lock}")
 
-    @pytest.mark.slow
+
+@pytest.mark.slow
+class TestCu128:
+    stack = "cu128"
+
+    def test_it_serves(self, site):
+        assert SERVES | {("a", "toolkit.version")} <= site.passed
+
     def test_only_cu128_bloom_injects_into_bloom_and_it_serves_too(self, site):
         inject = f"cd /tmp && /opt/gpufleet/current/run python {injection.SCRIPT} cpu"
         (cause,) = diagnose_text(site.a.run(inject, status=1).text).causes
@@ -82,13 +93,6 @@ class TestCu128:
             test = f"{BIN}/gpufleet test --gpu --python {STACK}/bin/python --output {inside}/results"
             said = site.a.sh(f"{env} PYTEST_ADDOPTS='--on-cpus -k bloom' {test}", timeout=900)
         assert re.search(r"(?s)injection: the logits are within \de-0[3-9] .* 1 passed", said)
-
-
-def test_cu117_serves():
-    with serving("cu117") as site:
-        assert site.passed >= SERVES
-        built = tiny_models.built_by(lambda script: site.a.sh(f"cd /tmp && {STACK}/bin/python -B -", input=script))
-        tiny_models.assert_as_planned(built, "cu117")
 
 
 def test_a_like_host_gets_the_wheel_and_compiles_nothing(tmp_path, store):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.lab.fleet import API_KEY, ONE_THREAD, write_echo_archive
+from tests.lab.fleet import API_KEY, BRIEF_JVM, ONE_THREAD, write_echo_archive
 from tests.lab.hosts import lab
 from tests.lab.operator import BUILD_SECONDS, Operator
 from tests.support import BIN, eventually
@@ -55,7 +55,7 @@ class Site(Operator):
 
     def declare(self, host=None, **keys):
         model = {"archive": "models/echo.mar", "config": CONFIG, "workers": "1-2", "sample": "quick"}
-        service = {"name": "ts", "models": {NAME: model}, "env": ONE_THREAD, **keys}
+        service = {"name": "ts", "models": {NAME: model}, "env": ONE_THREAD | BRIEF_JVM, **keys}
         self.workspace.write({"h": self.entry | {"torchserve": [service], **(host or {})}})
 
     def key(self, *arguments):

@@ -1,5 +1,6 @@
 """Starts a part of FastChat 0.2.36 with the mends that it needs: start_fastchat.py PART [FastChat's arguments]."""
 
+import gc
 import json
 import logging
 import os
@@ -176,6 +177,9 @@ def worker() -> None:
     sockets: list[socket.socket] = []
     module.ModelWorker = mended(module.ModelWorker, sockets, adapter, embedder)
     args, loaded = module.create_model_worker()
+    # FastChat collects garbage after each request, which would walk all of torch and transformers every time.
+    gc.collect()
+    gc.freeze()
     module.app.add_middleware(Slots, worker=loaded)
     module.app.post("/gpufleet/prompt")(loaded.prompter.prompt)
     # The controller's checks would fill the log.
