@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from typing import Callable
@@ -27,6 +28,7 @@ def _errors(attempt: Callable[[str], object], names: list[str]) -> dict[str, str
 
 
 def main(imports: list[str], ops: list[str]) -> dict[str, dict[str, str]]:
+    gc.disable()  # imports leave no garbage to look for
     # FastChat's modules take over the standard streams when they are imported.
     streams = sys.stdout, sys.stderr
     result = {"imports": _errors(importlib.import_module, imports), "ops": _errors(_load_op, ops)}

@@ -155,12 +155,16 @@ def embedder_for(path: str) -> Any:
 
 def worker() -> None:
     wait_for_controller(argument("--controller-address"))
+    gc.disable()  # imports leave no garbage to look for
     from fastchat.model import model_adapter
     from fastchat.serve import model_worker as module
     from transformers import dynamic_module_utils
     from worker_slots import Slots  # type: ignore[import-not-found]
     from worker_weights import refuse_missing  # type: ignore[import-not-found]
 
+    # FastChat collects garbage after each request, which would walk all of torch and transformers every time.
+    gc.freeze()
+    gc.enable()
     # An old transformers may ask at the terminal whether to trust a config, and leave an alarm that ends the process.
     dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
     guess, path = model_adapter.get_model_adapter, argument("--model-path")
@@ -177,9 +181,8 @@ def worker() -> None:
     sockets: list[socket.socket] = []
     module.ModelWorker = mended(module.ModelWorker, sockets, adapter, embedder)
     args, loaded = module.create_model_worker()
-    # FastChat collects garbage after each request, which would walk all of torch and transformers every time.
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # the model, too
     module.app.add_middleware(Slots, worker=loaded)
     module.app.post("/gpufleet/prompt")(loaded.prompter.prompt)
     # The controller's checks would fill the log.
