@@ -130,7 +130,7 @@ class LabFleet(Operator):
 
     def continuation(self):
         """A whole stream that costs little, for a steady load."""
-        stream = self.client().completions.create(model=MODEL, prompt="1, 2,", stream=True, temperature=0, max_tokens=3)
+        stream = self.client().completions.create(model=MODEL, prompt="1, 2,", stream=True, temperature=0, max_tokens=2)
         chunks = [chunk.choices[0] for chunk in stream]
         assert chunks[-1].finish_reason in ("stop", "length")
         return "".join(chunk.text for chunk in chunks)

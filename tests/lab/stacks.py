@@ -2,7 +2,7 @@
 
 import re
 
-from tests.lab.fleet import ONE_THREAD, SENTIMENT, SMOLLM
+from tests.lab.fleet import BRIEF_JVM, ONE_THREAD, SENTIMENT, SMOLLM
 from tests.lab.operator import BUILD_SECONDS, Operator
 
 STACK = "/opt/gpufleet/current/stack"
@@ -12,7 +12,7 @@ SERVING = {
     "fastchat_api": {},
     "fastchat_web": {},
     "fastchat_workers": [{"name": "w", **SMOLLM, "env": ONE_THREAD}],
-    "torchserve": [{"name": "classify", "models": {"sentiment": SENTIMENT}, "env": ONE_THREAD}],
+    "torchserve": [{"name": "classify", "models": {"sentiment": SENTIMENT}, "env": ONE_THREAD | BRIEF_JVM}],
 }
 
 

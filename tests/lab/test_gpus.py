@@ -6,7 +6,7 @@ from base64 import b64encode
 
 import pytest
 
-from tests.lab.fleet import ONE_THREAD, SMOLLM, write_echo_archive
+from tests.lab.fleet import BRIEF_JVM, ONE_THREAD, SMOLLM, write_echo_archive
 from tests.lab.gpus import EIGHT_A100S, NEW_DRIVER, machine, on_gpu, simulate, uuid, without_gpu
 from tests.lab.hosts import lab
 from tests.lab.operator import BUILD_SECONDS, Operator
@@ -109,7 +109,7 @@ def seats(fleet, inventory):
     write_echo_archive(models / "tp.mar", REPORTING_HANDLER, "parallelType: tp\ntorchrun:\n  nproc-per-node: 2\n")
     ordinary, common = (
         {"handler": "models/report.py", "sample": "x"},
-        {"gpus": "3-7", "share_gpus": True, "env": ONE_THREAD},
+        {"gpus": "3-7", "share_gpus": True, "env": ONE_THREAD | BRIEF_JVM},
     )
     mixed = {"beside": ordinary | {"gpus": [6, 7]}, "parallel": {"archive": "models/tp.mar", "sample": "x"}}
     instances = [{"name": "plain", "models": {"ordinary": ordinary}}, {"name": "mixed", "models": mixed}]

@@ -1,6 +1,6 @@
 """Safe change, on four hosts with a small stack. Each test begins with release v1 everywhere.
 
-The agent of the canary, a, runs on Python 3.8.
+The agent of the canary, a, runs on Python 3.8. Tests that cost a host v1's stack come last, which spares its install.
 """
 
 import os
@@ -60,7 +60,7 @@ def test_a_canary_that_does_not_come_up_is_rolled_back_and_stops_the_rest(small)
     assert small.invoke("plan").stdout.count("no changes") == 4
 
 
-@pytest.mark.parametrize(("budget", "last"), [(0, "v1"), (1, "v2")])
+@pytest.mark.parametrize(("budget", "last"), [pytest.param(0, "v1", marks=pytest.mark.slow), (1, "v2")])
 def test_the_failure_budget(small, budget, last):
     small.want("v2", broken=["b"], rollout_failures=budget)
     small.deploy(status=1)
@@ -148,25 +148,6 @@ def test_pyinfras_other_modes_are_as_safe(small, mode):
     assert small.serving() == V1 | {"ctl": "v2"}
 
 
-def test_old_releases_and_their_stacks_are_pruned_but_not_under_a_running_job(small):
-    host = small.hosts["c"]
-
-    def change(name):
-        write_small_stack(small.workspace.path, name)
-        small.want(name, stack=name)
-        small.deploy("--limit", "c")
-        return sorted(folder.partition("-")[0] for folder in host.sh("ls /opt/gpufleet/stacks").split())
-
-    host.sh("systemd-run --quiet --unit job /opt/gpufleet/current/run python -c 'import time; time.sleep(600)'")
-    assert change("second") == ["second", "small"]
-    assert change("third") == ["second", "small", "third"]
-    host.sh("systemctl stop job")
-    assert change("fourth") == ["fourth", "third"]
-    assert len(host.sh("ls /opt/gpufleet/releases").split()) == 2
-    small.invoke("rollback", "--limit", "c")
-    assert small.serving()["c"] == "third"
-
-
 def test_a_second_deploy_is_refused_by_name_and_a_killed_one_ends_its_switch(small):
     small.want("v2")
     with small.running(*DEPLOY, "--limit", "a", until="starting fastchat-api") as first:
@@ -196,51 +177,6 @@ def test_an_upgrade_transfers_only_the_new_package(small):
     small.deploy("--limit", "a")
     pandas = next(small.bundle.glob("files/*/pandas-*.whl")).stat().st_size
     assert pandas < small.hosts["a"].bytes_received() - before < pandas + 3_000_000
-
-
-STEPS = [
-    "Connected",
-    "Starting operation: Install the stack",
-    "installing Python",
-    "Python packages",
-    "importing the packages",
-    "is ready",
-    "Starting operation: Install the models",
-    "Starting operation: Switch the release",
-    "starting fastchat-controller",
-    "starting fastchat-api",
-    "answers",
-    "Starting operation: Wait until",
-]
-
-
-@pytest.mark.parametrize(
-    ("victim", "steps"),
-    [
-        ("the host's step too", ["installing Python", "starting fastchat-api"]),
-        ("the deploy", ["starting fastchat-controller"]),
-        pytest.param("the deploy", STEPS, marks=pytest.mark.slow),
-        pytest.param("the host's step too", STEPS, marks=pytest.mark.slow),
-    ],
-)
-def test_a_kill_at_any_step_leaves_one_release_and_the_next_deploy_converges(small, victim, steps):
-    host, old = small.hosts["ctl"], "v1"
-    for number, step in enumerate(steps):
-        new = f"k{len(victim)}n{number}of{len(steps)}"
-        write_small_stack(small.workspace.path, new)
-        small.want(new, stack=new)
-        with small.running(*DEPLOY, "--limit", "ctl", until=step):
-            if victim != "the deploy":
-                host.sh(KILL_STEP)
-        host.sh(STEP_ENDED, timeout=180)
-        assert set(small.notes("ctl")) in ({old}, {new}, *([set()] if victim != "the deploy" else [])), step
-        if victim == "the deploy":
-            assert len(small.notes("ctl")) == 2, step
-            assert small.serving()["ctl"] in (old, new), step
-        small.deploy("--limit", "ctl")
-        assert (small.notes("ctl"), small.serving()["ctl"]) == ([new, new], new), step
-        old = new
-    assert "no changes" in small.invoke("plan", "--limit", "ctl").stdout
 
 
 def test_a_network_cut_in_mid_transfer(small):
@@ -383,3 +319,66 @@ def test_a_restart_rolls_like_a_deploy(small):
         "b",
     ]
     assert small.serving() == V1
+
+
+def test_old_releases_and_their_stacks_are_pruned_but_not_under_a_running_job(small):
+    host = small.hosts["c"]
+
+    def change(name):
+        write_small_stack(small.workspace.path, name)
+        small.want(name, stack=name)
+        small.deploy("--limit", "c")
+        return sorted(folder.partition("-")[0] for folder in host.sh("ls /opt/gpufleet/stacks").split())
+
+    host.sh("systemd-run --quiet --unit job /opt/gpufleet/current/run python -c 'import time; time.sleep(600)'")
+    assert change("second") == ["second", "small"]
+    assert change("third") == ["second", "small", "third"]
+    host.sh("systemctl stop job")
+    assert change("fourth") == ["fourth", "third"]
+    assert len(host.sh("ls /opt/gpufleet/releases").split()) == 2
+    small.invoke("rollback", "--limit", "c")
+    assert small.serving()["c"] == "third"
+
+
+STEPS = [
+    "Connected",
+    "Starting operation: Install the stack",
+    "installing Python",
+    "Python packages",
+    "importing the packages",
+    "is ready",
+    "Starting operation: Install the models",
+    "Starting operation: Switch the release",
+    "starting fastchat-controller",
+    "starting fastchat-api",
+    "answers",
+    "Starting operation: Wait until",
+]
+
+
+@pytest.mark.parametrize(
+    ("victim", "steps"),
+    [
+        ("the host's step too", ["installing Python", "starting fastchat-api"]),
+        pytest.param("the deploy", STEPS, marks=pytest.mark.slow),
+        pytest.param("the host's step too", STEPS, marks=pytest.mark.slow),
+    ],
+)
+def test_a_kill_at_any_step_leaves_one_release_and_the_next_deploy_converges(small, victim, steps):
+    host, old = small.hosts["ctl"], "v1"
+    for number, step in enumerate(steps):
+        new = f"k{len(victim)}n{number}of{len(steps)}"
+        write_small_stack(small.workspace.path, new)
+        small.want(new, stack=new)
+        with small.running(*DEPLOY, "--limit", "ctl", until=step):
+            if victim != "the deploy":
+                host.sh(KILL_STEP)
+        host.sh(STEP_ENDED, timeout=180)
+        assert set(small.notes("ctl")) in ({old}, {new}, *([set()] if victim != "the deploy" else [])), step
+        if victim == "the deploy":
+            assert len(small.notes("ctl")) == 2, step
+            assert small.serving()["ctl"] in (old, new), step
+        small.deploy("--limit", "ctl")
+        assert (small.notes("ctl"), small.serving()["ctl"]) == ([new, new], new), step
+        old = new
+    assert "no changes" in small.invoke("plan", "--limit", "ctl").stdout

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.lab, pytest.mark.stack]
 JIT_BUILD = (
     "from torch.utils.cpp_extension import load_inline; load_inline('slow', 'int f() { return 1; }', functions='f')"
 )
+WHEELS = "/opt/gpufleet/cache/wheels/deepspeed-*"
 SERVES = {("a", check) for check in ("stack.packages", "fastchat.generate", "torchserve.predict")}
 
 
@@ -95,11 +96,24 @@ class TestCu128:
         assert re.search(r"(?s)injection: the logits are within \de-0[3-9] .* 1 passed", said)
 
 
-def test_a_like_host_gets_the_wheel_and_compiles_nothing(tmp_path, store):
+@pytest.fixture
+def alike(tmp_path, store):
+    """a has cu130 with its ops. b has only the packages."""
     with lab(2) as hosts:
         store.give_stack(*hosts)
-        hosts[1].sh("rm -r /opt/gpufleet/stacks /opt/gpufleet/cache/wheels/deepspeed-*")
+        hosts[1].sh(f"rm -r /opt/gpufleet/stacks {WHEELS}")
         site = Site(tmp_path, hosts, store.bundle)
         site.write(a={"device": "cpu"}, b={"device": "cpu"})
-        output = site.pyinfra("stack", "-y").text
+        yield site
+
+
+def test_a_like_host_gets_the_wheel_before_it_installs(alike):
+    with alike.running("pyinfra", "-y", "inventory/gpu.py", "deploys/stack.py", until="installing Python") as deploy:
+        assert "reusing cpu_adam, built on an identical host" in deploy.seen
+        assert alike.b.sh(f"sha256sum {WHEELS}/*.whl") == alike.a.sh(f"sha256sum {WHEELS}/*.whl")
+
+
+@pytest.mark.slow
+def test_a_like_host_compiles_nothing(alike):
+    output = alike.pyinfra("stack", "-y").text
     assert ("reusing cpu_adam, built on an identical host" in output, "building deepspeed" in output) == (True, False)

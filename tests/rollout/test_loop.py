@@ -119,6 +119,13 @@ def test_a_failure_within_the_budget_does_not(hosts):
     assert (list(fleet.roll()), fleet.order().count("(")) == (["w1"], 6)
 
 
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_failure_beyond_the_budget_does(hosts, budget):
+    fleet = hosts(rollout_failures=budget)
+    fleet.failing = {"w1 restart", "w2 restart"}
+    assert (sorted(fleet.roll()), fleet.order().count("(")) == (["w1", "w2", "w3", "w4"], 3 + budget)
+
+
 def test_a_host_that_another_deploy_holds_is_not_touched_and_counts_as_failed(hosts):
     fleet = hosts()
     fleet.failing = {"w3 lease"}
