@@ -16,16 +16,8 @@ from gpufleet.plan.health import (
 )
 from gpufleet.snapshot.hardware import Gpu, Xid, numbered
 from gpufleet.validation import Finding, Host, Measurement, blocked, check, fail, ok, skip, unknown, warn
-from gpufleet.validation.gpus import examined_gpus, rest_of_gpus
+from gpufleet.validation.gpus import SLOWDOWNS, examined_gpus, rest_of_gpus
 from gpufleet.validation.links import Shortfall, fabric_shortfalls, nvlink_shortfall, pcie_shortfall
-
-SLOWDOWNS = {
-    0x4: "its power cap",
-    0x8: "hardware slowdown",
-    0x20: "software thermal slowdown",
-    0x40: "overheating",
-    0x80: "the power brake",
-}
 
 
 def _shortages(host: Host, own: set[int]) -> Iterator[tuple[int, str, int]]:

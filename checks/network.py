@@ -2,20 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import count, islice
 
-from gpufleet.agent.protocol.results import HostRank, Rank, Ranks
+from gpufleet.agent.protocol.results import HostRank, Ranks
 from gpufleet.agent.trials import collective
 from gpufleet.plan.model import HostPlan
 from gpufleet.services.base import Label, Trial, trial
 from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.validation import Finding, Host, blocked, check, fail, ok, skip, unknown
-from gpufleet.validation.deep import GPU_SECONDS, emptiest_gpu, has_room, torch_interpreter
+from gpufleet.validation.deep import (
+    GPU_SECONDS,
+    STAGES,
+    emptiest_gpu,
+    free_ports,
+    has_room,
+    rank_fault,
+    torch_interpreter,
+)
 
 WITHIN_HOST = Label[Ranks]("all-reduce within")
 ACROSS_HOSTS = Label[HostRank]("all-reduce")
-FIRST_PORT = 28400
-STAGES = ("start", "join", "reduce", "sum")
 FIX_LINK = "Open all TCP ports between the group's hosts, since NCCL and gloo choose their own, and check the routes."
 FIX_WITHIN = (
     "Run a job with NCCL_DEBUG=INFO. Check the room in /dev/shm and, beside NVSwitches, Fabric Manager. If it works "
@@ -47,8 +52,7 @@ def _trials_across(hosts: list[HostPlan], timeout: float) -> Iterator[Trial]:
         if runtime and torch and host.ip and (gpu or not host.on_gpus):
             worlds[host.on_gpus, torch.version].append((host, host.ip, runtime, gpu))
     for ranks in (ranks for ranks in worlds.values() if len(ranks) > 1):
-        busy = {listener.port for host, *_ in ranks if host.snapshot for listener in host.snapshot.listeners}
-        ports = list(islice((port for port in count(FIRST_PORT) if port not in busy), 2))
+        ports = free_ports([host for host, *_ in ranks], 2)
         names, addresses = tuple(host.host.name for host, *_ in ranks), [ip for _, ip, *_ in ranks]
         for rank, (host, _, runtime, gpu) in enumerate(ranks):
             yield trial(collective.all_reduce, host.host.name, ACROSS_HOSTS, with_hosts=names)(
@@ -97,15 +101,6 @@ def _verdict(results: Mapping[str, HostRank]) -> tuple[str, str, str] | None:
     return _cut_links(results) or (first, f"{where}: {fault}", fix)
 
 
-def _rank_fault(gpus: list[Gpu], ranks: list[Rank]) -> str | None:
-    """A rank that has ended is the cause of the others' waiting. Else it is those that are furthest behind."""
-    failed = [(gpu, rank) for gpu, rank in zip(gpus, ranks, strict=True) if rank["fault"]]
-    if not failed:
-        return None
-    first = min((rank for _, rank in failed), key=lambda rank: (rank["stuck"], STAGES.index(rank["stage"])))
-    return f"{numbered([gpu for gpu, rank in failed if rank == first])}, at the {first['stage']}: {first['fault']}"
-
-
 def _within_host(host: Host, like: list[Gpu]) -> Finding:
     """gpu.compute tells of those that are left out."""
     gpus = list(filter(has_room, like))
@@ -113,7 +108,7 @@ def _within_host(host: Host, like: list[Gpu]) -> Finding:
         return unknown(f"no two of {numbered(like)} have room for a rank", "Stop what runs there, and validate again.")
     result = host.result(host.name, WITHIN_HOST.of(like[0].name))
     what = f"an all-reduce of {numbered(gpus)} over NCCL"
-    fault = result["error"] or _rank_fault(gpus, result["ranks"])
+    fault = result["error"] or rank_fault(gpus, result["ranks"])
     if not fault:
         return ok(f"{what} gave the right sum")
     cause = next(filter(None, (host.fault(service, "gpu.p2p") for service in host.plan.services)), None)

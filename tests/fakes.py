@@ -28,6 +28,7 @@ from gpufleet.services.openai import OpenAIEngine
 from gpufleet.snapshot.hardware import Driver, Gpu, GpuProcess
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.validation.engine import Validation
+from gpufleet.validation.load.outcome import NETWORK, TESTS
 from gpufleet.validation.registry import load_checks, select_checks
 from gpufleet.validation.rounds import rounds
 from tests.support import ROOT
@@ -36,6 +37,8 @@ COMMIT = "a" * 40
 # The checks that only an engine's own test file has a service for.
 ENGINE_CHECKS = {kind.generate_check for kind in KINDS if issubclass(kind, OpenAIEngine)} | {"service.replicas"}
 ENGINE_CHECKS |= {"gateway.routes", "gateway.certificate", "gateway.generate"}
+# Those that need what a fake fleet lacks. test_platform.py, test_rdma.py and test_burn_in.py see them pass.
+MACHINE_CHECKS = {"host.ecc", "host.pcie", "network.rdma", "network.gpudirect", *TESTS, NETWORK}
 WORKER = {"name": "w", "model": "org/model"}
 TORCHSERVE = {"name": "ts", "models": {"m": {"handler": "models/text_classifier.py", "sample": "text"}}}
 EXTENSIONS = {
@@ -111,6 +114,7 @@ def bare(number=1, **changes):
         "cpu_type": "some",
         "systemd": True,
         "nftables": True,
+        "clock": {"began": 0, "ended": 0, "synchronized": True},
         "driver": Driver(error="no NVIDIA driver is installed", fault="no library"),
         "resources": {"memory": SPACE, "shm": SPACE, "login_limits": {}},
         "disks": [{"path": "/opt/gpufleet", "free": 10**11, "device": 1}] * 2,
@@ -226,6 +230,7 @@ class FakeFleet:
         self.snapshots = {name: bare(number, **snapshot_changes) for number, name in enumerate(hosts, 1)}
         self.snapshots |= {name: after_deploy(plan) for name, plan in self.plan().items() if plan.release}
         self.results, self.groups, self.answer = {}, {}, fake_result
+        self.rises, self.load = {}, None
 
     def plan(self):
         return make_plan(fleet_of(self.hosts, self.workspace), self.snapshots)
@@ -256,7 +261,7 @@ class FakeFleet:
                 (self.trials if of_host else self.calls)[key] = trial
                 results[subject, label] = self.answer(subject, trial, self.results.get(key, {}))
         silent = {name: HostError("no answer", "Bring it back.") for name in self.hosts if name not in self.snapshots}
-        self.validation = Validation(fleet, plan, checks, silent, results, made, deep)
+        self.validation = Validation(fleet, plan, checks, silent, results, made, deep, self.rises, self.load)
         return self.validation.findings(hosts, selected)
 
     def said(self, check, **options):

@@ -26,7 +26,7 @@ def _words(command: Command, values: dict[str, Any]) -> list[str]:
             words += [f"--{option.name}={one}" for one in value or []]
         elif option.positional:
             words += ["--", str(value)]
-        elif value not in (None, False):
+        elif value is not None and value is not False:
             words.append(f"--{option.name}" if option.default is False else f"--{option.name}={value}")
     return words
 

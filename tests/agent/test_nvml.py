@@ -7,7 +7,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from gpufleet.agent.probe import gpus, nvml
+from gpufleet.agent.probe import gpus, machine, nvml, sensors
 
 LAYOUTS = {
     nvml.PciInfo: pynvml.nvmlPciInfo_t,
@@ -42,7 +42,7 @@ def test_every_function_is_one_of_nvidias():
     def named_in(module):
         return set(re.findall(r'"(nvml(?:Init|System|Device|Error)\w+)"', Path(module.__file__).read_text()))
 
-    ours = named_in(gpus) | named_in(nvml)
+    ours = set().union(*map(named_in, (gpus, machine, nvml, sensors)))
     assert "nvmlDeviceGetTotalEccErrors" in ours
     assert ours - named_in(pynvml) == set()
 

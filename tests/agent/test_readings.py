@@ -26,11 +26,11 @@ from tests.support import header
 
 READ_APART = {readings.Snapshot: readings.Parts, readings.Gpu: readings.GpuQueries}
 # The control side fills these in.
-NOT_READ = {"HostState.claim", "HostState.is_unclaimed"}
+NOT_READ = {"HostState.claim", "HostState.is_unclaimed", "Clock.ahead"}
 # Those that hosts store, and that may therefore have further keys.
 STORED = {
     *("Acceptance", "Build", "DriverRecord", "Firewall", "History", "HostToolkit", "Owner"),
-    *("Release", "ReleasedService", "MemoryLimit", "Placement", "Replica"),
+    *("Release", "ReleasedService", "MemoryLimit", "Placement", "Rate", "Replica"),
 }
 
 

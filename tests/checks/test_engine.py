@@ -4,7 +4,7 @@ from gpufleet.errors import UsageError
 from gpufleet.report.reference import reference
 from gpufleet.validation.findings import all_well
 from gpufleet.validation.registry import load_checks, select_checks
-from tests.fakes import ENGINE_CHECKS, WORKER, FakeFleet, bare, driver, sized, three_hosts
+from tests.fakes import ENGINE_CHECKS, MACHINE_CHECKS, WORKER, FakeFleet, bare, driver, sized, three_hosts
 from tests.support import ROOT
 
 SITE_CHECK = """
@@ -29,7 +29,8 @@ def test_every_check_passes_on_a_healthy_fleet():
     fleet = FakeFleet(hosts, driver=driver([0, 0], nvlinks=[True] * 12), models=sized(), nvidia=switched)
     fleet.groups = {"nodes": ["one", "two"]}
     findings = fleet.findings(deep=True)
-    assert {finding.check for finding in findings if finding.status == "pass"} == set(load_checks(ROOT)) - ENGINE_CHECKS
+    passed = {finding.check for finding in findings if finding.status == "pass"}
+    assert passed == set(load_checks(ROOT)) - ENGINE_CHECKS - MACHINE_CHECKS
     assert {finding.status for finding in findings} == {"pass", "skip"}
     assert {(one.host, one.check) for one in findings} == {
         (host, check) for host in hosts for check in load_checks(ROOT)

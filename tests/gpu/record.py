@@ -43,6 +43,9 @@ def _gpu(gpu):
         "remap": gpu.remap and f"{gpu.remap.pending:d} {gpu.remap.failed:d}",
         "retirement": gpu.retirement_pending,
         "lanes": gpu.pcie_lanes and "{} of {}".format(*gpu.pcie_lanes),
+        "replays": gpu.pcie_replays,
+        "power_limit": gpu.power_limits and "{} of {}".format(*gpu.power_limits),
+        "vbios": gpu.vbios,
         "nvlinks": f"{sum(gpu.nvlinks)} of {len(gpu.nvlinks)}" if gpu.nvlinks else None,
         "nvswitch": gpu.on_nvswitch or None,
     }

@@ -1,7 +1,8 @@
 """Debian 12 with its own kernel, under QEMU's software emulation. It reaches nothing, and is reached on loopback.
 
-Its apt source is a folder of Debian's real packages. Emulated, DKMS would compile for hours, so gpufleet first installs
-the driver in a chroot of the same system, at this machine's speed. The guest's DKMS finds that build as a tarball.
+With the driver, its apt source is a folder of Debian's real packages. Emulated, DKMS would compile for hours, so
+gpufleet first installs the driver in a chroot of the same system, at this machine's speed. The guest's DKMS finds that
+build as a tarball.
 """
 
 import json
@@ -16,10 +17,9 @@ from tests.lab.hosts import LabHost
 from tests.lab.store import FOLDER
 from tests.support import ROOT, eventually, free_ports, require, run, turn
 
-CACHE = FOLDER / "guest"
 PROGRAMS = ("qemu-system-x86_64", "qemu-img", "mmdebstrap", "mke2fs", "apt-ftparchive")
 COMPONENTS = ("main", "contrib", "non-free", "non-free-firmware")
-BASE = "linux-image-cloud-amd64,systemd-sysv,udev,dbus,openssh-server,python3,kmod,procps"
+BASE = "linux-image-cloud-amd64,systemd-sysv,udev,dbus,openssh-server,python3,kmod,procps,iproute2"
 BUILD_SECONDS = 3600
 INSTALL = """\
 import json, pathlib, sys, tempfile
@@ -90,12 +90,13 @@ def _publish(packages, folder):
     )
 
 
-def _build(work):
-    root, built = work / "root", work / "built"
+def _build(work, with_driver):
+    cache, root, built = work.parent, work / "root", work / "built"
     _bootstrap(root)
     (kernel,) = (path.name for path in root.glob("lib/modules/*"))
-    _build_module(root, built, kernel)
-    _publish(list(built.glob("var/cache/apt/archives/*.deb")), root / "srv/debian")
+    if with_driver:
+        _build_module(root, built, kernel)
+        _publish(list(built.glob("var/cache/apt/archives/*.deb")), root / "srv/debian")
 
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", work / "id_ed25519")
     key = {"root/.ssh/authorized_keys": (work / "id_ed25519.pub").read_text()}
@@ -104,32 +105,34 @@ def _build(work):
         (root / path).write_text(text)
     _in_chroot(root, "systemctl", "enable", "systemd-networkd")
     run("mke2fs", "-q", "-t", "ext4", "-d", root, work / "disk", "4G", timeout=600)
-    shutil.copy(root / f"boot/vmlinuz-{kernel}", CACHE / "kernel")
-    shutil.copy(root / f"boot/initrd.img-{kernel}", CACHE / "initrd")
-    shutil.copy(root / "etc/ssh/ssh_host_ed25519_key.pub", CACHE / "host_key.pub")
+    shutil.copy(root / f"boot/vmlinuz-{kernel}", cache / "kernel")
+    shutil.copy(root / f"boot/initrd.img-{kernel}", cache / "initrd")
+    shutil.copy(root / "etc/ssh/ssh_host_ed25519_key.pub", cache / "host_key.pub")
     for name in ("id_ed25519", "disk"):
-        (work / name).replace(CACHE / name)
+        (work / name).replace(cache / name)
 
 
-def image():
+def image(with_driver):
+    """The folder of its disk, kernel and keys."""
     require(os.geteuid() == 0, "root, to build a guest")
     for program in PROGRAMS:
         require(shutil.which(program), f"{program}, to run a guest (docs/testing.md lists the packages)")
-    CACHE.mkdir(parents=True, exist_ok=True)
+    cache = FOLDER / ("guest" if with_driver else "plain-guest")
+    cache.mkdir(parents=True, exist_ok=True)
     with turn("guest"):
-        if not (CACHE / "disk").exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as work:
+        if not (cache / "disk").exists():
+            with tempfile.TemporaryDirectory(dir=cache) as work:
                 Path(work).chmod(0o755)  # apt downloads as a user of its own
-                _build(Path(work))
-    return CACHE / "disk"
+                _build(Path(work), with_driver)
+    return cache
 
 
 class Guest(LabHost):
-    def __init__(self, folder, port):
+    def __init__(self, folder, cache, port):
         super().__init__(folder, "guest", "127.0.0.1")
         self.port = port
-        shutil.copy(CACHE / "id_ed25519", folder)
-        (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(CACHE / 'host_key.pub').read_text()}")
+        shutil.copy(cache / "id_ed25519", folder)
+        (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(cache / 'host_key.pub').read_text()}")
         options = {"HostName": self.address, "Port": port, "User": "root", "IdentityFile": folder / "id_ed25519"}
         options |= {"UserKnownHostsFile": folder / "known_hosts", "ConnectTimeout": 20}
         options |= {"KexAlgorithms": "curve25519-sha256"}
@@ -140,15 +143,16 @@ class Guest(LabHost):
 
 
 @contextmanager
-def guest(folder):
-    run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image(), folder / "disk")
-    host = Guest(folder, *free_ports(1))
+def guest(folder, with_driver=True):
+    cache = image(with_driver)
+    run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", cache / "disk", folder / "disk")
+    host = Guest(folder, cache, *free_ports(1))
     options = {
         "-accel": "tcg",
         "-m": 2048,
         "-display": "none",
-        "-kernel": CACHE / "kernel",
-        "-initrd": CACHE / "initrd",
+        "-kernel": cache / "kernel",
+        "-initrd": cache / "initrd",
         "-append": "root=/dev/vda rw console=ttyS0 quiet mitigations=off systemd.default_timeout_start_sec=600",
         "-drive": f"file={folder}/disk,if=virtio,cache=unsafe",
         "-nic": f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{host.port}-:22",

@@ -65,14 +65,19 @@ class Store:
                 (host.opt / "gpufleet" / name).rename(self.prefix / name)
         self.log.write_text(output)
 
-    def give_stack(self, *hosts):
-        """Hard links to cu130 as a CPU host has it, and to its packages. So replace such a file, and never edit it."""
+    def give_stack(self, *hosts, on_gpus=False):
+        """Hard links to cu130 as a CPU host has it, and to its packages. So replace such a file, and never edit it.
+
+        With `on_gpus`, it has the id that a host with GPUs and no ops gives it.
+        """
         with turn("stack"):
             if not self.log.exists():
                 self._install()
         for host in hosts:
             (host.opt / "gpufleet").mkdir(mode=0o755)
             run("cp", "-al", *(self.prefix / name for name in SHARED_PARTS), host.opt / "gpufleet", timeout=600)
+            if on_gpus:
+                _rename_for_gpus(next(host.opt.glob("gpufleet/stacks/cu130-*")), load_locks(ROOT)["cu130"])
 
     def _install_vllm(self, name):
         """For real, too. The host's cache starts as links to the bundle, which spares 4 GB of disk."""

@@ -9,7 +9,7 @@ DEFAULT_INVENTORY = "inventory/gpu.py"
 class Option:
     name: str
     help: str
-    default: str | int | bool | None = None
+    default: str | int | float | bool | None = None
     choices: tuple[str, ...] | None = None
     positional: bool = False
     several: bool = False
@@ -19,7 +19,7 @@ class Option:
 @dataclass(frozen=True)
 class Command:
     name: str
-    """Also that of its module in cli/, and of its function there."""
+    """Also that of its module in cli/, and of its function there, with _ for -."""
     help: str
     options: tuple[Option, ...] = ()
     read_only: bool = False
@@ -30,6 +30,9 @@ HOSTS = (INVENTORY, Option("limit", "only these hosts, groups or patterns, separ
 FORMAT = Option("format", "text for people, or json", "text", ("text", "json"))
 TIMEOUT = Option("timeout", "the seconds that each host has to answer", 30)
 OUTPUT = Option("output", "write it to this file")
+REPORT = Option("format", "text for people, or a report", "text", ("text", "json", "junit", "prometheus", "html"))
+ONLY = Option("only", "check ids or prefixes, separated by commas")
+MINUTES = Option("minutes", "how long all GPUs are under load together; 0 waives the burn-in", 10.0)
 SERVICE = Option("service", "only the service of this name")
 
 COMMANDS = (
@@ -51,17 +54,23 @@ COMMANDS = (
             Option("reboot", "reboot it if its driver needs that", False),
             Option("output", "the folder of the acceptance report", "acceptance"),
             TIMEOUT,
+            MINUTES,
         ),
+    ),
+    Command(
+        "burn-in",
+        "Time and load the GPUs and hosts that do not serve, and judge each beside its peers.",
+        (*HOSTS, MINUTES, ONLY, REPORT, OUTPUT, TIMEOUT),
     ),
     Command(
         "validate",
         "Check that every host is as planned, and serves.",
         (
             *HOSTS,
-            Option("only", "check ids or prefixes, separated by commas"),
+            ONLY,
             Option("deep", "also checksum every file, build an extension, compute on the GPUs, and all-reduce", False),
             Option("strict", "exit 1 on a warning or an unknown too", False),
-            Option("format", "text for people, or a report", "text", ("text", "json", "junit", "prometheus", "html")),
+            REPORT,
             OUTPUT,
             TIMEOUT,
         ),

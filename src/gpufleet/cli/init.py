@@ -11,7 +11,7 @@ from gpufleet.resources import BUNDLED
 
 WORKSPACE_FILES = ("config.py", "tasks.py", "deploys/*.py", "inventory/*.py", "models/*.py")
 ID_NOTE = "# Hosts know this workspace, and its clones, by this id. Commit it.\n"
-GITIGNORE = "/.gpufleet/\n/bundle/\n__pycache__/\n"
+GITIGNORE = "/.gpufleet/\n/.gpufleet-counters.json\n/bundle/\n__pycache__/\n"
 
 
 def init(directory: str) -> int:

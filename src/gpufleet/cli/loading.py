@@ -11,7 +11,8 @@ def load(command: Command, reaches_hosts: bool) -> Callable[..., int]:
     gc.disable()  # imports leave no garbage to look for
     if reaches_hosts:
         import_module("gpufleet.transport.gevent_patch")
-    function: Callable[..., int] = getattr(import_module(f"gpufleet.cli.{command.name}"), command.name)
+    name = command.name.replace("-", "_")
+    function: Callable[..., int] = getattr(import_module(f"gpufleet.cli.{name}"), name)
     gc.freeze()
     gc.enable()
     return function

@@ -3,13 +3,14 @@
 import argparse
 import gc
 import os
+import re
 import signal
 import sys
 from typing import Any
 
 from gpufleet.agent.core.common import HostError
 from gpufleet.children import INTERRUPTED
-from gpufleet.cli.commands import COMMANDS, INVENTORY, Command, Option
+from gpufleet.cli.commands import COMMANDS, INVENTORY, MINUTES, Command, Option
 from gpufleet.cli.loading import load
 from gpufleet.errors import UsageError
 from gpufleet.text import printable
@@ -19,6 +20,12 @@ def _positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 0 < int(text) <= 10**6):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1000000")
     return int(text)
+
+
+def _minutes(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and (float(text) == 0 or 0.01 <= float(text) <= 1440)):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither 0 nor a number from 0.01 to 1440")
+    return float(text)
 
 
 def _add(parser: argparse.ArgumentParser, option: Option) -> None:
@@ -33,7 +40,7 @@ def _add(parser: argparse.ArgumentParser, option: Option) -> None:
         parser.add_argument(
             f"--{option.name}",
             default=option.default,
-            type=_positive if isinstance(option.default, int) else str,
+            type=_positive if isinstance(option.default, int) else _minutes if option is MINUTES else str,
             choices=option.choices,
             help=option.help + (" (default: %(default)s)" if option.default else ""),
         )

@@ -20,12 +20,47 @@ from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding, all_well
 from gpufleet.validation.registry import select_checks
 
+# Of the burn-in that --deep runs for a check which --only names in full.
+DEEP_MINUTES = 1
 
-def examine(context: Context, selected: set[str], deep: bool, timeout: float) -> tuple[list[Finding], Validation]:
+
+def examine(
+    context: Context, selected: set[str], deep: bool, timeout: float, minutes: float | None = None
+) -> tuple[list[Finding], Validation]:
+    """With `minutes`, after a burn-in."""
     with redirect_stdout(sys.stderr):  # what a site's check prints must not end up in a report
+        if minutes is not None:
+            from gpufleet.validation.load.burn_in import BurnIn  # which a plain validation need not import
+
+            burning = BurnIn(context.fleet, context.remotes, context.checks, timeout)
+            return burning.run(context.collective_groups, selected, minutes, deep=deep)
         return run.validate(
             context.fleet, context.remotes, context.checks, context.collective_groups, selected, deep, timeout
         )
+
+
+def require_folder(output: str | None) -> None:
+    if output and not Path(output).resolve().parent.is_dir():
+        raise UsageError(f"cannot write {output}: its folder does not exist")
+
+
+def show_findings(
+    findings: list[Finding],
+    ok: bool,
+    validation: Validation,
+    format: str,
+    output: str | None,
+    strict: bool = False,
+    with_urls: bool = False,
+) -> None:
+    reports: dict[str, Callable[[], Iterable[Text]]] = {
+        "text": lambda: [*findings_text(findings, ok), *urls_to_hand_out(validation.plan if with_urls else {})],
+        "json": lambda: as_json(findings_document(findings, ok)),
+        "junit": lambda: [Text(junit(findings, strict))],
+        "prometheus": lambda: [Text(prometheus(findings, ok))],
+        "html": lambda: [Text(page(findings, ok, validation))],
+    }
+    show(reports[format](), output)
 
 
 def show_validation(
@@ -39,18 +74,12 @@ def show_validation(
     with_urls: bool = False,
 ) -> int:
     selected = select_checks(context.checks, only)
-    if output and not Path(output).resolve().parent.is_dir():
-        raise UsageError(f"cannot write {output}: its folder does not exist")
-    findings, validation = examine(context, selected, deep, timeout)
+    require_folder(output)
+    named = {word.strip() for word in (only or "").split(",")}
+    is_loaded = deep and any(context.checks[name].load for name in named & selected)
+    findings, validation = examine(context, selected, deep, timeout, DEEP_MINUTES if is_loaded else None)
     ok = all_well(findings, strict)
-    reports: dict[str, Callable[[], Iterable[Text]]] = {
-        "text": lambda: [*findings_text(findings, ok), *urls_to_hand_out(validation.plan if with_urls else {})],
-        "json": lambda: as_json(findings_document(findings, ok)),
-        "junit": lambda: [Text(junit(findings, strict))],
-        "prometheus": lambda: [Text(prometheus(findings, ok))],
-        "html": lambda: [Text(page(findings, ok, validation))],
-    }
-    show(reports[format](), output)
+    show_findings(findings, ok, validation, format, output, strict, with_urls)
     return int(not ok)
 
 

@@ -8,6 +8,7 @@ from gpufleet.agent.probe import xids
 from gpufleet.settings import Settings
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[int, Field(ge=0)]
 
 
@@ -33,6 +34,14 @@ class Thresholds(Settings):
     gpus: Number | None = Field(
         default=None, description="The host's GPUs. Default: as on the PCI bus and at the last deploy"
     )
+    gpu_name: str | None = Field(
+        default=None,
+        pattern="[A-Za-z0-9]",
+        description='Words that the name of each GPU has, such as "H100" or "A100 SXM4", as it was ordered',
+    )
+    gpu_memory_gb: Amount | None = Field(
+        default=None, description="Of each GPU, as it is sold. The driver may show up to 5% less"
+    )
     ecc_errors: Number = Field(
         default=0, description="Uncorrected ECC errors since the driver started. DCGM fails on any"
     )
@@ -50,3 +59,22 @@ class Thresholds(Settings):
     )
     pcie_lanes: Number | None = Field(default=None, description="Of each GPU. Default: as its siblings have")
     nvlinks: Number | None = Field(default=None, description="That are up, on each GPU. Default: as its siblings have")
+    rdma_ports: Number | None = Field(
+        default=None, description="That are up for jobs: on InfiniBand if the host has it, or else on RoCE"
+    )
+    rdma_gbps: Amount | None = Field(default=None, description="Of those ports, in Gb/s. Default: as its siblings have")
+    host_ecc_errors: Number = Field(
+        default=100, description="Corrected errors of the host's memory since the boot. sichek warns from as many"
+    )
+    clock_seconds: Amount = Field(default=2, description="How far the clock may be off. Our choice")
+    slow_warn_share: Share = Field(
+        default=0.05, description="How far a rate may be below its peers'. SuperBench documents this tolerance"
+    )
+    slow_fail_share: Share = Field(default=0.1, description="The same for a failure, as gpu-fryer has it")
+    slow_tcp_share: Share = Field(
+        default=0.5, description="Both, for an all-reduce over TCP, whose rate varies widely. DLRover has this rule"
+    )
+    floor_share: Amount = Field(
+        default=0.65,
+        description="The share of a [published rate](burn-in.md#floors) that is its floor; 0 for none. Our choice",
+    )

@@ -1,5 +1,6 @@
 """Who holds each GPU."""
 
+from gpufleet.agent.probe.sensors import DESKTOP
 from gpufleet.plan.health import bar_to_cuda, faults_of
 from gpufleet.plan.model import HostPlan
 from gpufleet.services.base import PlannedService
@@ -7,7 +8,7 @@ from gpufleet.snapshot.hardware import MPS_SERVER, Gpu, GpuProcess
 
 # What others may hold of a GPU that counts as free. A desktop with a browser and an editor takes over 3 GiB.
 IDLE_SHARE, DESKTOP_SHARE = 0.1, 0.5
-BYSTANDERS = ("Xorg", "Xwayland", "gnome-", "kwin", MPS_SERVER)
+BYSTANDERS = (*DESKTOP, MPS_SERVER)
 
 
 def _is_free(gpu: Gpu, processes: list[GpuProcess], held_mib: int) -> bool:
@@ -48,7 +49,7 @@ class Occupancy:
         found = [(gpu, process) for gpu in self.snapshot.driver.gpus for process in gpu.processes or []]
         return [(gpu, process) for gpu, process in found if self.owner(process) == service.name]
 
-    def _hosts_ours(self, gpu: Gpu) -> bool:
+    def hosts_ours(self, gpu: Gpu) -> bool:
         released = self.snapshot.release.services if self.snapshot.release else []
         running = {name for name, seen in self.snapshot.services.items() if seen.state != "stopped"}
         return any(gpu.uuid in one.gpus and one.name in running for one in released) or any(
@@ -57,7 +58,7 @@ class Occupancy:
 
     def _may_hide_ours(self, gpu: Gpu) -> bool:
         """A service runs on it, yet no process is traced to one. Then what has no known owner counts as ours."""
-        return self._hosts_ours(gpu) and not any(map(self.owner, gpu.processes or []))
+        return self.hosts_ours(gpu) and not any(map(self.owner, gpu.processes or []))
 
     def unknown_processes(self, gpu: Gpu) -> list[GpuProcess]:
         hidden = self._may_hide_ours(gpu)

@@ -24,12 +24,12 @@ def findings_document(findings: list[Finding], ok: bool) -> dict[str, Any]:
 
 
 def _skips(by_host: dict[str, list[Finding]]) -> Iterator[Row]:
-    """Only those that hide something: what rests on a failure, and hosts on which nothing ran."""
+    """Only those that hide something: waivers, what rests on a failure, and hosts on which nothing ran."""
     hosts: dict[str, list[str]] = defaultdict(list)
     for host, found in by_host.items():
         idle = all(finding.status == "skip" for finding in found)
         skipped: dict[str, dict[str, None]] = defaultdict(dict)
-        for finding in (finding for finding in found if finding.cause or idle):
+        for finding in (finding for finding in found if finding.cause or finding.is_gap or idle):
             own_fault = finding.cause and finding.cause.host == host
             skipped[finding.message.removesuffix(f" of {host}") if own_fault else finding.message][finding.check] = None
         for reason, checks in skipped.items():

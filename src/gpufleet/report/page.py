@@ -4,22 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
-from gpufleet.agent.core.common import human_size
-from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.report.entries import FAULTS, ORDER, merged, tally
-from gpufleet.report.machines import by_host_and_check, described
+from gpufleet.report.machines import by_host_and_check
+from gpufleet.report.templates import render
 from gpufleet.services.base import PlannedService
 from gpufleet.services.fastchat import Controller, Worker, call_between
-from gpufleet.text import printable
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding, Status
+from gpufleet.validation.waivers import Waiver, waivers_of
 
 # In a larger fleet, the hosts and links that are well are folded away.
 UNFOLDED = 12
@@ -104,10 +100,18 @@ def _measurements(findings: list[Finding]) -> list[dict[str, Any]]:
     ]
 
 
-def _amount(value: float, unit: str) -> str:
-    if unit == "bytes":
-        return human_size(int(value))
-    return f"{value:,.0f} {unit}".strip() if abs(value) >= 1000 else f"{value:.4g} {unit}".strip()
+def _waivers(findings: list[Finding], validation: Validation) -> dict[Waiver, list[str]]:
+    """The hosts of each. What an acceptance left out counts until the next."""
+    hosts: dict[Waiver, dict[str, None]] = defaultdict(dict)
+    for name in dict.fromkeys(finding.host for finding in findings):
+        plan = validation.plan[name]
+        acceptance = plan.snapshot.acceptance if plan.snapshot else None
+        untested = [Waiver("its acceptance", acceptance.untested)] if acceptance and acceptance.untested else []
+        for waiver in [*waivers_of(plan.host), *untested]:
+            hosts[waiver][name] = None
+    for finding in (finding for finding in findings if finding.is_gap):
+        hosts[Waiver(finding.check, finding.message)][finding.host] = None
+    return {waiver: list(names) for waiver, names in hosts.items()}
 
 
 def _column_order(check: str) -> tuple[int, str]:
@@ -121,19 +125,11 @@ def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
     # A fault that one host has alone must not be lost behind one that many share.
     alike = Counter(host["faults"] for host in hosts)
     hosts.sort(key=lambda host: (ORDER.index(host["status"]), alike[host["faults"]]))
-    shown = {finding.check for finding in findings if finding.status != "skip"}
+    shown = {finding.check for finding in findings if finding.status != "skip" or finding.is_gap}
     checks = sorted((check for check in validation.checks if check in shown), key=_column_order)
     links = sorted(_links(validation, set(table)), key=lambda link: ORDER.index(link.status))
-    environment = Environment(
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters.update(host_ranges=host_ranges, described=described, amount=_amount)
-    template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
-    return template.render(
+    return render(
+        "page.html.j2",
         ok=ok,
         tally=tally(findings),
         time=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
@@ -142,6 +138,8 @@ def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
         checks=checks,
         links=links,
         measurements=_measurements(findings),
+        waivers=_waivers(findings, validation),
+        simulated=[name for name, one in validation.load.hosts.items() if one.is_simulated] if validation.load else [],
         faults=FAULTS,
         unfolded=UNFOLDED,
     )

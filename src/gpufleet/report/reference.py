@@ -19,7 +19,8 @@ def _lines(checks: Iterable[Check]) -> Iterator[str]:
     # One row stands for all engines, so that a new one changes nothing here.
     engines = {f"{kind.kind}.generate" for kind in KINDS if issubclass(kind, OpenAIEngine)}
     for name, check in sorted({ENGINES if one.id in engines else f"`{one.id}`": one for one in checks}.items()):
-        text = " ".join(filter(None, [check.summary, check.details, "Only with `--deep`." * check.deep]))
+        when = "Only in a [burn-in](burn-in.md)." * check.load or "Only with `--deep`." * check.deep
+        text = " ".join(filter(None, [check.summary, check.details, when]))
         needs = ", ".join("the plan" if need == PLAN else f"`{need}`" for need in check.needs)
         yield f"| {name} | {text} | {needs} |"
     yield "\n## Thresholds\n"

@@ -76,6 +76,10 @@ class Gpu(Reading):
     throttle_bits: int | None = None
     pcie_lanes: tuple[int, int] | None = None
     """In use, and possible."""
+    pcie_replays: int | None = None
+    power_limits: tuple[int, int] | None = None
+    """In watts: the one in force, and the default."""
+    vbios: str | None = None
     nvlinks: list[bool] = []
     on_nvswitch: bool = False
     unread: dict[str, str] = {}
@@ -135,6 +139,11 @@ class Xid(Reading):
     meaning: str | None = None
     """None for one that agent/probe/xids.py does not have."""
     needs_reboot: bool = False
+
+    def is_same(self, other: "Xid") -> bool:
+        """The time of the boot, from which its time is counted, moves a little as the clock is corrected."""
+        apart = abs((self.time or 0) - (other.time or 0))
+        return (self.pci, self.number) == (other.pci, other.number) and apart <= 2
 
     def __str__(self) -> str:
         name = f"{'fatal S' * self.of_switch}Xid {self.number}{f' ({self.meaning})' if self.meaning else ''}"

@@ -9,6 +9,7 @@ from gpufleet.settings import ModelRef, is_wildcard
 from gpufleet.snapshot.hardware import Driver, Limits, Nvidia, Resources, Xid
 from gpufleet.snapshot.kernel_module import KernelModule
 from gpufleet.snapshot.models import ModelSize, ModelState
+from gpufleet.snapshot.platform import Clock, PciDevice, Platform, RdmaPort
 from gpufleet.snapshot.reading import Reading
 from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease, Placement
 from gpufleet.snapshot.releases import Release, ReleasedService, SeenService
@@ -78,6 +79,11 @@ class Snapshot(Reading):
     kernel_module: KernelModule = KernelModule()
     xids: list[Xid] = []
     resources: Resources | None = None
+    clock: Clock | None = None
+    platform: Platform = Platform()
+    rdma: list[RdmaPort] = []
+    pci: dict[str, PciDevice] = {}
+    """By address. Like the two before it, it is read only of a host that is validated."""
     listeners: list[Listener] = []
     addresses: dict[str, Bindable] = {}
     disks: list[Disk] = []

@@ -57,6 +57,18 @@ class HostState(Reading):
         return [fault for fault in self.faults if fault.part in parts]
 
 
+class Rate(Stored):
+    """A speed that a burn-in measured."""
+
+    name: str
+    value: float
+    subject: str
+    """The UUIDs of its GPUs. Empty for the host's network."""
+    like: str
+    """Rates of one name are compared where this is the same."""
+    software: str
+
+
 class Acceptance(Stored):
     state: Literal["pending", "refused", "checked", "accepted"]
     reasons: list[dict[str, str]] = []
@@ -66,6 +78,12 @@ class Acceptance(Stored):
     """Those of the deep checks, if they passed."""
     was_serving: bool = False
     """Its services ran before this onboarding, and so stay if it is refused."""
+    rates: list[Rate] = []
+    """Those of its last acceptance."""
+    untested: str | None = None
+    """Which of its GPUs that acceptance did not test."""
+    load: dict[str, Any] | None = None
+    """The burn-in that an unfinished onboarding has passed."""
 
     def to_json(self) -> readings.Acceptance:
         return cast(readings.Acceptance, self.model_dump())

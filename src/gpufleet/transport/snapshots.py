@@ -1,5 +1,6 @@
 """One probe a host, all at once."""
 
+import time
 from collections.abc import Collection, Iterable, Mapping
 
 from gpufleet.agent.core import processes
@@ -84,9 +85,13 @@ def collect_snapshots(
     def ask(name: str, deadline: float) -> Snapshot:
         take = remotes[name].call(read_host, deadline)
         seconds = deadline * PARTS_SHARE
-        return parse_snapshot(
+        asked = time.time()
+        snapshot = parse_snapshot(
             take(**requests[name], deep=name in thorough, validating=name in validated, timeout=seconds)
         )
+        if snapshot.clock:
+            snapshot.clock.compare(asked, time.time())
+        return snapshot
 
     def probe(name: str) -> Snapshot:
         deadline = timeout

@@ -9,12 +9,15 @@ from gpufleet.validation.findings import Finding
 from gpufleet.validation.registry import Check
 
 # A host that fails one of these is not worth the install of a stack.
-HARDWARE = ("host.", "driver.", "gpu.count", "gpu.health", "gpu.throttle", "gpu.links")
+HARDWARE = (
+    *("host.", "driver.", "network.rdma", "network.gpudirect"),
+    *("gpu.count", "gpu.health", "gpu.throttle", "gpu.links", "gpu.uniform"),
+)
 
 
 def before_services(checks: Mapping[str, Check]) -> set[str]:
-    """The firewall comes with the services."""
-    return {check.id for check in checks.values() if check.deep or not check.kinds} - {"host.firewall"}
+    """The firewall comes with the services, and the burn-in is a step of its own."""
+    return {one.id for one in checks.values() if (one.deep or not one.kinds) and not one.load} - {"host.firewall"}
 
 
 def before_stack(checks: Mapping[str, Check]) -> set[str]:

@@ -1,13 +1,17 @@
 """What the checks that start torch have in common."""
 
-from gpufleet.agent.protocol.results import Interpreter
+from itertools import count, islice
+
+from gpufleet.agent.protocol.results import Interpreter, Rank
 from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.plan.release import choose_manager
 from gpufleet.services.memory import TRIAL_MIB
-from gpufleet.snapshot.hardware import Gpu
+from gpufleet.snapshot.hardware import Gpu, numbered
 
 GPU_SECONDS = 180
+FIRST_PORT = 28400
+STAGES = ("start", "join", "reduce", "sum")
 
 
 def has_room(gpu: Gpu) -> bool:
@@ -39,3 +43,17 @@ def torch_interpreter(host: HostPlan) -> Interpreter | None:
         "user": snapshot.layout.user,
         "manager": choose_manager(host, snapshot),
     }
+
+
+def free_ports(hosts: list[HostPlan], wanted: int) -> list[int]:
+    busy = {listener.port for host in hosts if host.snapshot for listener in host.snapshot.listeners}
+    return list(islice((port for port in count(FIRST_PORT) if port not in busy), wanted))
+
+
+def rank_fault(gpus: list[Gpu], ranks: list[Rank]) -> str | None:
+    """A rank that has ended is the cause of the others' waiting. Else it is those that are furthest behind."""
+    failed = [(gpu, rank) for gpu, rank in zip(gpus, ranks, strict=True) if rank["fault"]]
+    if not failed:
+        return None
+    first = min((rank for _, rank in failed), key=lambda rank: (rank["stuck"], STAGES.index(rank["stage"])))
+    return f"{numbered([gpu for gpu, rank in failed if rank == first])}, at the {first['stage']}: {first['fault']}"

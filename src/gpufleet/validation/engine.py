@@ -11,15 +11,18 @@ from gpufleet.diagnosis.quoting import mask
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.model import Plan, StackPlan
 from gpufleet.services.base import PlannedService, Trial
-from gpufleet.validation.findings import Finding, Measurement, blocked, fail, ok, skip, unknown
+from gpufleet.validation.counters import Rises
+from gpufleet.validation.findings import Finding, Measurement, blocked, fail, ok, skip, unknown, untested
 from gpufleet.validation.host import Group, Host, Untried, unread_part
+from gpufleet.validation.load.outcome import Load
 from gpufleet.validation.registry import COMMAND, PLAN, Check, Findings, Ran
 from gpufleet.validation.rounds import TrialKey
 from gpufleet.validation.stacks import all_stacks, stacks_behind
+from gpufleet.validation.waivers import NO_LOAD
 
 REACHABLE, STATE = "host.reachable", "host.state"
 PREFIX_PARTS = {"stack", "stacks", "firewall", "services", "release"}
-IGNORED = skip("the inventory ignores it")
+IGNORED = untested("the inventory ignores it")
 
 Subject = PlannedService | StackPlan | None
 
@@ -68,6 +71,9 @@ class Validation:
     results: Mapping[TrialKey, Any]
     trials: Mapping[TrialKey, Trial] = field(default_factory=dict)
     deep: bool = False
+    rises: Mapping[tuple[str, str], Rises] = field(default_factory=dict)
+    """By host and check."""
+    load: Load | None = None
     _outcomes: dict[tuple[str, str, int], list[Finding]] = field(default_factory=dict)
     _of_groups: dict[str, dict[str, list[Finding]]] = field(default_factory=dict)
 
@@ -176,6 +182,10 @@ class Validation:
             return unknown("the host was not examined")
         if check.deep and not self.deep:
             return skip("the check runs only with --deep")
+        if check.load and self.load is None:
+            return skip("the check runs only in `invoke burn-in`")
+        if check.load and self.load and not self.load.minutes:
+            return untested(NO_LOAD)
         # Nothing that a foreign or untrusted prefix holds says anything about this entry.
         rests_on_prefix = plan.snapshot.state.refusal and (check.kinds or PREFIX_PARTS & set(check.reads))
         if cause := self.fault(name, subject, [*[STATE] * bool(rests_on_prefix), *check.needs]):

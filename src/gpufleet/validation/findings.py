@@ -53,6 +53,8 @@ class Finding:
     service: str = ""
     repair: Repair | None = None
     measurements: tuple[Measurement, ...] = ()
+    is_gap: bool = False
+    """It skips something that does apply, and so every report shows it."""
 
     def with_repair(self, repair: Repair) -> "Finding":
         return replace(self, repair=repair)
@@ -98,6 +100,11 @@ def unknown(message: str, fix: str = "") -> Finding:
 def skip(message: str) -> Finding:
     """It does not apply."""
     return Finding("skip", message)
+
+
+def untested(message: str, fix: str = "") -> Finding:
+    """It applies, and was left out on purpose."""
+    return Finding("skip", message, fix, is_gap=True)
 
 
 def blocked(cause: Finding) -> Finding:

@@ -6,6 +6,14 @@ from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.validation.findings import Finding, ok, skip, unknown
 from gpufleet.validation.host import Host
 
+SLOWDOWNS = {
+    0x4: "its power cap",
+    0x8: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "overheating",
+    0x80: "the power brake",
+}
+
 
 def examined_gpus(host: Host) -> list[Gpu]:
     """Those of a host that uses GPUs, the broken ones too, but not a display GPU that no service uses."""

@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from gpufleet.agent.protocol.results import Result
-from gpufleet.plan.model import HostPlan, StackPlan
+from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.plan.spans import with_partners
 from gpufleet.services.base import Label, PlannedService, Trial
 from gpufleet.snapshot.host import Snapshot
+from gpufleet.validation.counters import Rises
 from gpufleet.validation.findings import Finding, Repair, fail, unknown
+from gpufleet.validation.load.outcome import Load
 from gpufleet.validation.view import DriverInfo, GpuInfo, ServiceInfo, driver_info, gpu_info, service_info
 
 if TYPE_CHECKING:
@@ -74,6 +76,20 @@ class Host:
     @cached_property
     def occupancy(self) -> Occupancy:
         return Occupancy(self.plan)
+
+    @property
+    def load(self) -> Load:
+        """The burn-in, for a check that has `load`."""
+        assert self._validation.load
+        return self._validation.load
+
+    @property
+    def fleet(self) -> Plan:
+        return self._validation.plan
+
+    def rises(self, check_id: str) -> Rises:
+        """How the error counters that the check reads have changed."""
+        return self._validation.rises.get((self.name, check_id), Rises())
 
     def result_or_none(self, subject: PlannedService | str, label: Label[R]) -> R | None:
         """The result of a service's or a host's trial, if it was made. Its `error` is None if all went well."""

@@ -52,6 +52,8 @@ class Options(TypedDict, total=False):
     """It is unknown if the probe could not read one of these parts of the snapshot."""
     deep: bool
     """It runs only under --deep."""
+    load: bool
+    """It judges a burn-in, and runs only with one."""
     reads_log: bool
     """A failure is followed by what the service's log shows."""
     trials: Trials
@@ -73,6 +75,7 @@ class Check:
     consults: Sequence[str] = ()
     reads: Sequence[str] = ()
     deep: bool = False
+    load: bool = False
     reads_log: bool = False
     trials: Trials | None = None
     joint_trials: JointTrials | None = None

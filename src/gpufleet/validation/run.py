@@ -16,8 +16,10 @@ from gpufleet.transport.remote import Remote, on_each
 from gpufleet.transport.replicas import collect_replicas
 from gpufleet.transport.snapshots import collect_snapshots
 from gpufleet.validation.causes import with_causes
+from gpufleet.validation.counters import note_counters
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
+from gpufleet.validation.load.outcome import Load
 from gpufleet.validation.registry import Check
 from gpufleet.validation.rounds import Round, TrialKey, rounds
 
@@ -52,12 +54,14 @@ def validate(
     selected: Collection[str],
     deep: bool,
     timeout: float,
+    load: Load | None = None,
 ) -> tuple[list[Finding], Validation]:
     """Validate `hosts`. Those whose values are equal make their joint trials, such as an all-reduce, together."""
     checksummed = CHECKSUMMED & set(selected) if deep else set()
     thorough = [name for name in hosts if checksummed.difference(fleet.hosts[name].settings.ignore_checks)]
     names = fleet.with_peers(hosts)
     snapshots, unreachable = collect_snapshots(fleet, remotes, names, timeout, deep=thorough, validated=hosts)
+    rises = note_counters(fleet.workspace, {name: snapshots[name] for name in hosts if name in snapshots}, selected)
     compared = {
         name: snapshots[name]
         for name in hosts
@@ -73,5 +77,5 @@ def validate(
         results |= found
         made |= trials
         unreachable |= lost
-    validation = Validation(fleet, plan, checks, unreachable, results, made, deep)
+    validation = Validation(fleet, plan, checks, unreachable, results, made, deep, rises, load)
     return with_causes(validation.findings(hosts, selected), validation, remotes, timeout), validation

@@ -10,12 +10,15 @@ import importlib.machinery
 import inspect
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 FOLDER = Path(__file__).parent
 # A choice within the usual range, and no measurement.
 CONTEXT_MIB = int(os.environ.get("CUDA_SIMULATED_CONTEXT_MIB", 600))
+# Of a CPU device, which keeps the burn-in small.
+FREE_BYTES = 2 << 20
 
 
 def gpus():
@@ -51,8 +54,23 @@ def show_in_driver(mib):
     atexit.register(path.write_text, idle)
 
 
+def planted(torch):
+    """Lines of faults.txt, such as `UUID slow matmul` or `UUID wrong copy_`, hit a process that sees only that GPU."""
+    words = [line.split() for path in FOLDER.glob("faults.txt") for line in path.read_text().splitlines()]
+    faults = {name: kind for uuid, kind, name in words if uuid == os.environ.get("CUDA_VISIBLE_DEVICES")}
+
+    def plant(name, result):
+        if faults.get(name) == "slow":
+            time.sleep(0.05)
+        elif faults.get(name) == "wrong":
+            result.view(-1)[5] += 1
+        return result
+
+    return plant
+
+
 def fix_torch(torch):
-    count = len(gpus())
+    count, plant = len(gpus()), planted(torch)
 
     def on_cpu(value):
         if not isinstance(value, str | torch.device) or not str(value).startswith("cuda"):
@@ -63,7 +81,8 @@ def fix_torch(torch):
 
     class Devices(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
-            return function(*map(on_cpu, arguments), **{key: on_cpu(one) for key, one in (options or {}).items()})
+            options = {key: on_cpu(one) for key, one in (options or {}).items() if key != "pin_memory"}
+            return plant(function.__name__, function(*map(on_cpu, arguments), **options))
 
     def allocated():
         tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and not one.is_meta]
@@ -80,7 +99,9 @@ def fix_torch(torch):
 
     for name, function in {
         "init": lambda: None,
-        "synchronize": lambda: None,
+        "synchronize": lambda *_: None,
+        "mem_get_info": lambda device: (FREE_BYTES, FREE_BYTES),
+        "can_device_access_peer": lambda source, target: True,
         "reset_peak_memory_stats": lambda: None,
         "device_count": lambda: count,
         "set_device": on_cpu,

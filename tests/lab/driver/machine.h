@@ -12,12 +12,13 @@ enum { FILE_MISSING = 9, FILE_BAD = 999 }; /* as NVML's errors */
 
 typedef struct { unsigned pid; long long used_mib; int kinds; char name[TEXT]; } Process;
 typedef struct {
-    char name[TEXT], uuid[TEXT], pci[32];
+    char name[TEXT], uuid[TEXT], pci[32], serial[TEXT], vbios[TEXT];
     u64 total_mib, reserved_mib, used_mib;
     long long ecc;
     int major, minor, mig, lost, hidden, compute_mode, persistence, throttle, throttle_once, display, recovery;
     int lanes, max_lanes, nvlinks_up, nvlinks, nvswitch, remap_pending, remap_failed, retirement;
     int fabric_state, fabric_status, fabric_health, error_code;
+    int celsius, watts, power_limit, default_limit, mhz, generation, max_generation, replays, ecc_corrected;
     char hang[TEXT], deny[TEXT], error[TEXT];
     unsigned process_count;
     Process processes[MAX_PROCESSES];
@@ -27,6 +28,7 @@ static struct {
     char driver[TEXT];
     int cuda, init_error, init_seconds, cuda_error;
     unsigned count;
+    long read;
     Gpu gpus[MAX_GPUS];
 } sim;
 
@@ -65,6 +67,15 @@ static int parse_gpu_line(Gpu *gpu, const char *line)
            sscanf(line, " nvswitch %d", &gpu->nvswitch) == 1 ||
            sscanf(line, " remap %d %d", &gpu->remap_pending, &gpu->remap_failed) == 2 ||
            sscanf(line, " retirement %d", &gpu->retirement) == 1 ||
+           sscanf(line, " serial %95s", gpu->serial) == 1 ||
+           sscanf(line, " vbios %95s", gpu->vbios) == 1 ||
+           sscanf(line, " celsius %d", &gpu->celsius) == 1 ||
+           sscanf(line, " watts %d", &gpu->watts) == 1 ||
+           sscanf(line, " power_limit %d of %d", &gpu->power_limit, &gpu->default_limit) == 2 ||
+           sscanf(line, " mhz %d", &gpu->mhz) == 1 ||
+           sscanf(line, " generation %d of %d", &gpu->generation, &gpu->max_generation) == 2 ||
+           sscanf(line, " replays %d", &gpu->replays) == 1 ||
+           sscanf(line, " ecc_corrected %d", &gpu->ecc_corrected) == 1 ||
            sscanf(line, " hang %95s", gpu->hang) == 1 ||
            sscanf(line, " deny %95s", gpu->deny) == 1 ||
            sscanf(line, " error %95s %d", gpu->error, &gpu->error_code) == 2 ||
@@ -75,7 +86,8 @@ static int parse_gpu_line(Gpu *gpu, const char *line)
 static int parse_line(const char *line)
 {
     Gpu gpu = {.mig = ABSENT, .ecc = ABSENT, .persistence = ABSENT, .throttle = ABSENT, .lanes = ABSENT,
-               .max_lanes = ABSENT, .remap_pending = ABSENT, .recovery = ABSENT, .retirement = ABSENT};
+               .max_lanes = ABSENT, .remap_pending = ABSENT, .recovery = ABSENT, .retirement = ABSENT,
+               .replays = ABSENT};
     char first, word[TEXT];
     if (sscanf(line, " %c", &first) != 1 || first == '#' || sscanf(line, " host %95s", word) == 1) return 1;
     if (sscanf(line, " gpu %95[^\n]", gpu.name) == 1) {
@@ -90,10 +102,15 @@ static int parse_line(const char *line)
            (sim.count && parse_gpu_line(&sim.gpus[sim.count - 1], line));
 }
 
-static int load(void)
+static FILE *open_machine(void)
 {
     const char *path = getenv("SIMNVML_FILE");
-    FILE *file = fopen(path ? path : "/etc/simnvml.txt", "r");
+    return fopen(path ? path : "/etc/simnvml.txt", "r");
+}
+
+static int load(void)
+{
+    FILE *file = open_machine();
     char line[512];
     if (!file) return FILE_MISSING;
     memset(&sim, 0, sizeof sim);
@@ -103,6 +120,7 @@ static int load(void)
         sim.init_error = FILE_BAD;
         break;
     }
+    sim.read = ftell(file);
     fclose(file);
     return sim.init_error;
 }

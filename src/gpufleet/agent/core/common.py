@@ -15,12 +15,13 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Dict, Mapping, Optional, Sequence, TypeVar
 
 from . import trust
 from .failure import HostError as HostError
 
 Json = Dict[str, Any]
+Watch = Optional[Callable[[], None]]
 T = TypeVar("T")
 
 RESULT_MARK = "gpufleet-result:"
@@ -109,7 +110,7 @@ def _start(
     )
 
 
-def _output_of(process: subprocess.Popen[bytes], stdin: str, timeout: float, doing: str) -> str:
+def _output_of(process: subprocess.Popen[bytes], stdin: str, timeout: float, doing: str, watch: Watch) -> str:
     """Its end, once the program has ended. Raises TimeoutExpired."""
     assert process.stdin and process.stdout
     with suppress(BrokenPipeError), process.stdin:
@@ -118,6 +119,8 @@ def _output_of(process: subprocess.Popen[bytes], stdin: str, timeout: float, doi
     output, waiting = bytearray(), select.poll()
     waiting.register(process.stdout, select.POLLIN)
     while time.monotonic() - started < timeout:
+        if watch:
+            watch()
         if doing and time.monotonic() - reported >= PROGRESS_SECONDS:
             reported = time.monotonic()
             say(f"{doing} ({reported - started:.0f} s)")
@@ -143,10 +146,12 @@ def run(
     found: bool = False,
     user: str | None = None,
     stdin: str = "",
+    watch: Watch = None,
 ) -> str:
     """Run a program and return its output. With `doing`, report progress. Its children never outlive a failure.
 
-    `trust.runner` decides as whom, from `found` and, for such a program, `user`.
+    `trust.runner` decides as whom, from `found` and, for such a program, `user`. `watch` is called meanwhile, and ends
+    the program by raising.
     """
     what = doing or label or " ".join(map(str, argv[:3]))
     if doing:
@@ -156,7 +161,7 @@ def run(
     except OSError as error:
         raise HostError(f"cannot run {argv[0]}: {error.strerror}", fix) from None
     try:
-        output = _output_of(process, stdin, timeout, doing)
+        output = _output_of(process, stdin, timeout, doing, watch)
     except subprocess.TimeoutExpired:
         raise HostError(f"{what}: not finished after {timeout:.0f} s", fix) from None
     finally:

@@ -37,7 +37,7 @@ def _session() -> list[int] | None:
     return [pid, started] if pid and started is not None else None
 
 
-def _caller_is_gone() -> bool:
+def caller_is_gone() -> bool:
     output = select.poll()
     output.register(1, 0)  # which still reports an error or a hang-up
     return bool(output.poll(0))
@@ -98,7 +98,7 @@ def _write(layout: Layout, since: str) -> None:
         "session": _session(),
         "renewed": time.monotonic(),
     }
-    if not _caller_is_gone():  # an orphan has no session, and would seem to live until the lease runs out
+    if not caller_is_gone():  # an orphan has no session, and would seem to live until the lease runs out
         write_text(layout.lease, records.LEASE.text(lease))
 
 

@@ -37,7 +37,7 @@ PROCESS_NAME_BYTES = 1024
 SETTLE_SECONDS = 0.2
 
 
-def _optional(query: Callable[[], T], default: T) -> T:
+def optional(query: Callable[[], T], default: T) -> T:
     try:
         return query()
     except (NvmlError, UnicodeError):
@@ -55,7 +55,7 @@ def _supported(query: Callable[[], T]) -> T | None:
 
 
 def _process(pid: int, mib: int | None, draws: bool) -> readings.GpuProcess:
-    command = _optional(lambda: nvml.text("nvmlSystemGetProcessName", PROCESS_NAME_BYTES, pid), "")
+    command = optional(lambda: nvml.text("nvmlSystemGetProcessName", PROCESS_NAME_BYTES, pid), "")
     program = processes.identify(pid)
     return {
         "pid": pid,
@@ -68,7 +68,7 @@ def _process(pid: int, mib: int | None, draws: bool) -> readings.GpuProcess:
     }
 
 
-def _processes(device: Device) -> list[readings.GpuProcess] | None:
+def processes_on(device: Device) -> list[readings.GpuProcess] | None:
     computing = gpu_processes.running(device, "Compute")
     if computing is None:
         return None
@@ -108,19 +108,19 @@ def _identity(index: int, denied: set[int]) -> readings.Gpu:
             denied.add(index)
         return _unreadable(index, error)
     try:
-        mig = _optional(lambda: bool(nvml.numbers("nvmlDeviceGetMigMode", 2, device)[0]), False)
+        mig = optional(lambda: bool(nvml.numbers("nvmlDeviceGetMigMode", 2, device)[0]), False)
         uuid = nvml.text("nvmlDeviceGetUUID", nvml.DEVICE_UUID_V2_BUFFER_SIZE, device)
         name = nvml.text("nvmlDeviceGetName", nvml.DEVICE_NAME_V2_BUFFER_SIZE, device)
         major, minor = nvml.numbers("nvmlDeviceGetCudaComputeCapability", 2, device)
         # Only root may read the memory of a GPU in MIG mode.
-        total, reserved, used = _optional(lambda: _memory(device), (0, 0, 0)) if mig else _memory(device)
+        total, reserved, used = optional(lambda: _memory(device), (0, 0, 0)) if mig else _memory(device)
     except NvmlError as error:
         return _unreadable(index, error)
     return {
         "index": index,
         "uuid": uuid,
         "name": name,
-        "pci": _optional(lambda: nvml.record("nvmlDeviceGetPciInfo_v3", device, nvml.PciInfo).busId.decode(), ""),
+        "pci": optional(lambda: nvml.record("nvmlDeviceGetPciInfo_v3", device, nvml.PciInfo).busId.decode(), ""),
         "capability": (major, minor),
         "mig": mig,
         "total_mib": total >> 20,
@@ -138,7 +138,7 @@ def _nvlinks(device: Device) -> list[bool]:
 def _on_nvswitch(device: Device) -> bool:
     """Whether a link ends at an NVSwitch. Only one that is up knows its far end."""
     far_end = partial(nvml.number, "nvmlDeviceGetNvLinkRemoteDeviceType", device)
-    ends = (_optional(partial(far_end, link), None) for link in range(nvml.NVLINK_MAX_LINKS))
+    ends = (optional(partial(far_end, link), None) for link in range(nvml.NVLINK_MAX_LINKS))
     return nvml.NVLINK_DEVICE_TYPE_SWITCH in ends
 
 
@@ -170,7 +170,7 @@ def _remap(device: Device) -> readings.Remap:
     return {"pending": bool(pending), "failed": bool(failed)}
 
 
-def _throttle_bits(device: Device) -> int:
+def throttle_bits(device: Device) -> int:
     """A change of clocks can show as a hardware slowdown for a moment."""
     reasons = partial(nvml.long_number, "nvmlDeviceGetCurrentClocksThrottleReasons", device)
     bits = reasons()
@@ -186,7 +186,7 @@ def _queries(device: Device, capability: tuple[int, int]) -> readings.GpuQueries
 
     uncorrected = (nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.VOLATILE_ECC)
     return {
-        "processes": lambda: _processes(device),
+        "processes": lambda: processes_on(device),
         "display": lambda: bool(number("nvmlDeviceGetDisplayActive")),
         "compute_mode": lambda: COMPUTE_MODES[number("nvmlDeviceGetComputeMode")],
         "recovery": lambda: _recovery(device),
@@ -195,8 +195,14 @@ def _queries(device: Device, capability: tuple[int, int]) -> readings.GpuQueries
         "remap": lambda: _remap(device),
         "retirement_pending": lambda: bool(number("nvmlDeviceGetRetiredPagesPendingStatus")),
         "persistent": lambda: bool(number("nvmlDeviceGetPersistenceMode")),
-        "throttle_bits": lambda: _throttle_bits(device),
+        "throttle_bits": lambda: throttle_bits(device),
         "pcie_lanes": lambda: (number("nvmlDeviceGetCurrPcieLinkWidth"), number("nvmlDeviceGetMaxPcieLinkWidth")),
+        "pcie_replays": lambda: number("nvmlDeviceGetPcieReplayCounter"),
+        "power_limits": lambda: (
+            number("nvmlDeviceGetEnforcedPowerLimit") // 1000,
+            number("nvmlDeviceGetPowerManagementDefaultLimit") // 1000,
+        ),
+        "vbios": lambda: nvml.text("nvmlDeviceGetVbiosVersion", nvml.DEVICE_VBIOS_VERSION_BUFFER_SIZE, device),
         "nvlinks": lambda: _nvlinks(device),
         "on_nvswitch": lambda: _on_nvswitch(device),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,9 +20,33 @@ NVIDIA = "0x10de"
 PCI = Path("/sys/bus/pci/devices")
 INFINIBAND = Path("/sys/class/infiniband")
 VGA, HEADLESS, BRIDGE = "0x0300", "0x0302", "0x0680"
+ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 VPD_BYTES = 4096
 # The first PCI device id of each generation.
 MAXWELL, TURING, BLACKWELL = 0x1340, 0x1E00, 0x2900
+
+
+def attribute(path: Path) -> str:
+    """Read a file of sysfs. Many give an error where the device has no value."""
+    return text_or_empty(path).strip()
+
+
+def count_in(path: Path) -> int | None:
+    text = attribute(path)
+    return int(text) if text.isdigit() else None
+
+
+def address_of(device: Path) -> str | None:
+    """Return the PCI address that a link in sysfs leads to."""
+    name = device.resolve().name
+    return name if ADDRESS.fullmatch(name) else None
+
+
+def cpu_flags() -> list[str]:
+    """The first CPU is enough, and there may be hundreds."""
+    with suppress(FileNotFoundError), open("/proc/cpuinfo", errors="replace") as file:
+        return next((line for line in file if line.startswith("flags")), "").partition(":")[2].split()
+    return []
 
 
 def memory() -> readings.Space:
@@ -69,7 +94,7 @@ def _old_displays(bus: dict[str, str]) -> list[str]:
     return [gpu for gpu in old if bus[gpu] == VGA] if len(old) < len(gpus_on(bus)) else []
 
 
-def _manages_switches(adapter: Path) -> bool:
+def manages_switches(adapter: Path) -> bool:
     """From HGX B200, NVSwitches are not on the bus, but behind an InfiniBand adapter. Only root may read its VPD."""
     try:
         with open(adapter / "device/vpd", "rb") as file:
@@ -78,13 +103,16 @@ def _manages_switches(adapter: Path) -> bool:
         return False
 
 
+def may_manage_switches(bus: dict[str, str]) -> bool:
+    """Reading a VPD is slow, and those switches come only with Blackwell and later."""
+    return max(map(device_id, gpus_on(bus)), default=0) >= BLACKWELL
+
+
 def _switches(bus: dict[str, str]) -> readings.Switches | None:
     nodes = [*Path("/dev").glob("nvidia-nvswitch[0-9]*"), *Path("/proc/driver/nvidia-nvswitch/devices").glob("*")]
     if nodes or BRIDGE in bus.values():
         return "pci"
-    # Reading a VPD is slow, and those switches come only with Blackwell and later.
-    newest = max(map(device_id, gpus_on(bus)), default=0)
-    return "infiniband" if newest >= BLACKWELL and any(map(_manages_switches, INFINIBAND.glob("*"))) else None
+    return "infiniband" if may_manage_switches(bus) and any(map(manages_switches, INFINIBAND.glob("*"))) else None
 
 
 def _fabric_manager() -> readings.FabricManager:

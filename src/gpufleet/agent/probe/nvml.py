@@ -13,8 +13,12 @@ from typing import TypeVar
 
 LIBRARY = "libnvidia-ml.so.1"
 
+CLOCK_SM = 1
 DEVICE_NAME_V2_BUFFER_SIZE = 96
+DEVICE_PART_NUMBER_BUFFER_SIZE = 80
+DEVICE_SERIAL_BUFFER_SIZE = 30
 DEVICE_UUID_V2_BUFFER_SIZE = 96
+DEVICE_VBIOS_VERSION_BUFFER_SIZE = 32
 SYSTEM_DRIVER_VERSION_BUFFER_SIZE = 80
 ERROR_INVALID_ARGUMENT = 2
 ERROR_NOT_SUPPORTED = 3
@@ -26,9 +30,15 @@ ERROR_RESET_REQUIRED = 16
 ERROR_LIB_RM_VERSION_MISMATCH = 18
 ERROR_ARGUMENT_VERSION_MISMATCH = 25
 FI_DEV_GET_GPU_RECOVERY_ACTION = 230
+MEMORY_ERROR_TYPE_CORRECTED = 0
 MEMORY_ERROR_TYPE_UNCORRECTED = 1
 NVLINK_DEVICE_TYPE_SWITCH = 2
+NVLINK_ERROR_DL_REPLAY = 0
+NVLINK_ERROR_DL_CRC_DATA = 3
 NVLINK_MAX_LINKS = 36
+P2P_CAPS_INDEX_NVLINK = 2
+P2P_STATUS_OK = 0
+TEMPERATURE_GPU = 0
 VOLATILE_ECC = 0
 HW_SLOWDOWN = 0x8
 
@@ -140,6 +150,12 @@ def field(device: Device, field_id: int) -> FieldValue:
     result = FieldValue(fieldId=field_id)
     call("nvmlDeviceGetFieldValues", device, 1, byref(result))
     return result
+
+
+def device_with(uuid: str) -> Device:
+    device = Device()
+    call("nvmlDeviceGetHandleByUUID", uuid.encode(), byref(device))
+    return device
 
 
 def device_at(index: int) -> Device:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, Mapping
 
 from ..core import systemd, trust, users
-from ..core.common import HostError, Json, run_script, which
+from ..core.common import HostError, Json, Watch, run_script, which
 from ..core.disk import delete
 from ..core.fingerprint import constants
 from ..core.layout import stack_environment
@@ -121,7 +121,9 @@ def _scratch(user: User | None, fallback: str) -> Iterator[Path]:
         delete(folder)
 
 
-def run_as_service(runtime: Interpreter, script: str, arguments: Json, timeout: float, env: Mapping[str, str]) -> Json:
+def run_as_service(
+    runtime: Interpreter, script: str, arguments: Json, timeout: float, env: Mapping[str, str], watch: Watch = None
+) -> Json:
     """Run a script as the services' user, in a folder and with an extension cache that are deleted afterwards.
 
     It has their limits and their library path. Where that user is root, `trust.runner` chooses another. The result's
@@ -143,4 +145,4 @@ def run_as_service(runtime: Interpreter, script: str, arguments: Json, timeout: 
             base = {**activated(python, runtime["cuda_home"]), "HOME": home}
         caches = dict.fromkeys(("TMPDIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(folder))
         options = {"env": {**base, **caches, **env}, "cwd": folder, "found": True, "user": runtime["user"]}
-        return {**run_script(python, script, arguments, timeout, **options), "user": user.name}
+        return {**run_script(python, script, arguments, timeout, watch=watch, **options), "user": user.name}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
-from contextlib import suppress
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, cast
 
@@ -23,6 +23,9 @@ from . import (
     kernel_log,
     kernel_module,
     model_files,
+    pci,
+    platform,
+    rdma,
     services,
     state,
     toolkits,
@@ -38,12 +41,8 @@ _INSTRUCTION_SET = "avx amx sse ssse fma bmi f16c aes vaes sha gfni adx movbe po
 
 
 def _cpu_type() -> str:
-    flags: list[str] = []
-    # The first CPU is enough, and there may be hundreds.
-    with suppress(FileNotFoundError), open("/proc/cpuinfo", errors="replace") as file:
-        flags = next((line for line in file if line.startswith("flags")), "").partition(":")[2].split()
     beginnings = tuple(_INSTRUCTION_SET.split())
-    return digest_of(sorted(flag for flag in flags if flag.startswith(beginnings)))
+    return digest_of(sorted(flag for flag in kernel.cpu_flags() if flag.startswith(beginnings)))
 
 
 def _login() -> tuple[str, str]:
@@ -123,7 +122,7 @@ def snapshot(
     validating: bool = False,
 ) -> readings.Snapshot:
     """Read the host. A hung driver or a dead mount costs that part alone."""
-    root = os.geteuid() == 0
+    began, root = time.time(), os.geteuid() == 0
     login, home = _login()
     prefix = settings["prefix"] or ("/opt/gpufleet" if root else "~/.local/share/gpufleet")
     prefix, models_dir = (
@@ -160,6 +159,7 @@ def snapshot(
         parts["environment"] = lambda: environment.examine(python, settings.get("cuda_home"), user, deep)
     if validating:
         parts["build_locks"] = lambda: build_locks.find(layout, timeout / 2)
+        parts.update({"rdma": rdma.ports, "pci": pci.devices, "platform": platform.read})
     found, errors = _read(parts, timeout)
     if "driver" in found and not found["driver"].get("gpus"):  # afterwards, since NVML tries to load the module
         found.update(_read({"kernel_module": lambda: kernel_module.examine(timeout / 3)}, timeout / 3)[0])
@@ -179,5 +179,6 @@ def snapshot(
         "systemd": systemd.booted(),
         "nftables": which("nft") is not None,
         "boot": processes.boot_id(),
+        "clock": platform.clock(began),
     }
     return cast("readings.Snapshot", {**found, **facts})

@@ -6,6 +6,7 @@ snapshot/ has a model of the same name for each reading, which says what its key
 from collections.abc import Callable
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
+from .platform import Clock, PciDevice, Platform, RdmaPort
 from .releases import History, Release, Secrets, SeenService
 from .stacks import Extensions, HostToolkit, ModelName, Proof, SeenStack
 from .tooling import DeepSpeed, Toolkit, Torch
@@ -132,6 +133,9 @@ class GpuQueries(TypedDict):
     persistent: Callable[[], bool]
     throttle_bits: Callable[[], int]
     pcie_lanes: Callable[[], tuple[int, int]]
+    pcie_replays: Callable[[], int]
+    power_limits: Callable[[], tuple[int, int]]
+    vbios: Callable[[], str]
     nvlinks: Callable[[], list[bool]]
     on_nvswitch: Callable[[], bool]
 
@@ -288,12 +292,23 @@ class Owner(TypedDict):
     inventories: list[str]
 
 
+class Rate(TypedDict):
+    name: str
+    value: float
+    subject: str
+    like: str
+    software: str
+
+
 class Acceptance(TypedDict):
     state: Literal["pending", "refused", "checked", "accepted"]
     reasons: NotRequired[list[dict[str, str]]]
     basis: NotRequired[str | None]
     findings: NotRequired[list[dict[str, Any]]]
     was_serving: NotRequired[bool]
+    rates: NotRequired[list[Rate]]
+    untested: NotRequired[str | None]
+    load: NotRequired[dict[str, Any] | None]
 
 
 class LeaseRecord(TypedDict):
@@ -368,6 +383,9 @@ class Parts(TypedDict, total=False):
     kernel_module: Callable[[], KernelModule]
     xids: Callable[[], list[Xid]]
     resources: Callable[[], Resources]
+    rdma: Callable[[], list[RdmaPort]]
+    pci: Callable[[], dict[str, PciDevice]]
+    platform: Callable[[], Platform]
     listeners: Callable[[], list[Listener]]
     interfaces: Callable[[], dict[str, str]]
     addresses: Callable[[], dict[str, Bindable]]
@@ -415,6 +433,7 @@ class Snapshot(TypedDict):
     systemd: bool
     nftables: bool
     boot: str
+    clock: Clock
 
 
 class Logs(TypedDict):

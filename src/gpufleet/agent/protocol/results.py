@@ -203,6 +203,8 @@ class Rank(TypedDict):
     """How far it got."""
     fault: str | None
     stuck: bool
+    rate: NotRequired[float]
+    """Its bus bandwidth in GB/s, if it was timed."""
 
 
 class Ranks(ScriptResult):

@@ -13,10 +13,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 from ..core.common import HostError
+from ..core.lease import caller_is_gone
 from ..probe.runtime import run_as_service
 from .compute import devices, only
 
 if TYPE_CHECKING:
+    from ..protocol.load import Reduction
     from ..protocol.results import HostRank, Interpreter, Ranks
 
 CALL_SECONDS = 3
@@ -33,6 +35,34 @@ def _dial(address: str, port: int, reached: set[str]) -> None:
             reached.add(address)
             return
         time.sleep(0.5)
+
+
+def _url(address: str, port: int) -> str:
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def timed_pair(
+    runtime: Interpreter,
+    uuids: list[str],
+    leader: tuple[str, int],
+    is_leader: bool,
+    env: dict[str, str],
+    most_bytes: int,
+    window: float,
+    timeout: float,
+) -> Reduction:
+    """Take part in a timed all-reduce of two hosts, with a rank for each GPU, or else one on the CPU."""
+    own = devices(uuids) or ["cpu"]
+    arguments = {"devices": own, "seconds": timeout - EXIT_SECONDS, "most_bytes": most_bytes, "window": window}
+    arguments.update(first=0 if is_leader else len(own), size=2 * len(own), url=_url(*leader))
+    # Between two hosts, only the ring's bus bandwidth is that of the adapters.
+    env = {**env, **only(uuids), "NCCL_ALGO": "Ring"}
+
+    def go_on() -> None:
+        if caller_is_gone():
+            raise HostError("the control machine was lost")
+
+    return cast("Reduction", run_as_service(runtime, "all_reduce", arguments, timeout, env, go_on))
 
 
 def within_host(runtime: Interpreter, uuids: list[str], timeout: float) -> Ranks:
@@ -59,7 +89,7 @@ def all_reduce(
         "seconds": timeout - SPARE_SECONDS,
         "first": rank,
         "size": len(addresses),
-        "url": f"tcp://[{first}]:{store_port}" if ":" in first else f"tcp://{first}:{store_port}",
+        "url": _url(first, store_port),
     }
     reached = {own}
     # The kernel completes each call from the backlog, so nothing needs to accept.

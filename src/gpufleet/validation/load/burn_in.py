@@ -1,0 +1,148 @@
+"""A burn-in from end to end: look, load, look again, judge."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from gpufleet.agent.core.common import HostError
+from gpufleet.agent.probe import machine
+from gpufleet.agent.protocol.load import Machine
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.plan.build import make_plan
+from gpufleet.plan.model import HostPlan
+from gpufleet.snapshot.host import Snapshot
+from gpufleet.transport import leases
+from gpufleet.transport.remote import Remote, on_each
+from gpufleet.transport.snapshots import collect_snapshots
+from gpufleet.validation import run
+from gpufleet.validation.acceptance import before_stack
+from gpufleet.validation.deep import torch_interpreter
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding
+from gpufleet.validation.load.gpus import load_gpus
+from gpufleet.validation.load.idle import why_not_joined
+from gpufleet.validation.load.network import kind_of, load_network
+from gpufleet.validation.load.outcome import NETWORK, TESTS, HostLoad, Load, Omission
+from gpufleet.validation.load.rates import judge
+from gpufleet.validation.registry import Check
+
+# With two, a slow peer is told from a slow host.
+PEERS = 2
+NO_TORCH = Omission(
+    reason="the host has no torch to do it with",
+    fix='Give the host "stack": "auto" or, if it is unmanaged, a `python` that has torch.',
+    is_expected=True,
+)
+
+
+def burn_in_checks(checks: Mapping[str, Check]) -> set[str]:
+    """The checks of the load, and those of the hardware, whose faults the load may bring out."""
+    return {name for name, check in checks.items() if check.load} | before_stack(checks)
+
+
+def describe(remote: Remote, snapshot: Snapshot, timeout: float) -> Machine:
+    uuids = [gpu.uuid for gpu in snapshot.driver.working_gpus]
+    return remote.call(machine.describe, 3 * timeout)(uuids, 2 * timeout)
+
+
+class BurnIn:
+    def __init__(
+        self, fleet: Fleet, remotes: Mapping[str, Remote], checks: Mapping[str, Check], timeout: float
+    ) -> None:
+        self.fleet, self.remotes, self.checks, self.timeout = fleet, remotes, checks, timeout
+
+    def _due(self, before: Validation, name: str, selected: Collection[str]) -> set[str]:
+        wanted = {one for one in selected if self.checks[one].load} - set(self.fleet.hosts[name].settings.ignore_checks)
+        return {one for one in wanted if not before.fault(name, None, self.checks[one].needs)}
+
+    def _hold(self, host: HostPlan) -> None:
+        """So that no deploy starts a service under the load."""
+        assert host.snapshot
+        if host.host.settings.managed:
+            leases.hold(self.remotes[host.host.name], host.snapshot)
+
+    def _others(self, names: Collection[str]) -> dict[str, Snapshot]:
+        """Probe the hosts that may have an acceptance to compare with. One that is silent is just no peer."""
+        others = [name for name, host in self.fleet.hosts.items() if name not in names and host.deployed]
+        return collect_snapshots(self.fleet, self.remotes, others, self.timeout)[0]
+
+    def _peers(self, host: HostPlan, snapshots: dict[str, Snapshot]) -> Iterator[HostPlan]:
+        """Yield and hold idle accepted hosts like it, those of its own groups first."""
+        name, groups = host.host.name, self.fleet.collective_groups()
+        plan = make_plan(self.fleet, snapshots)
+        for other in sorted(snapshots.keys() - {name}, key=lambda other: (groups[other] != groups[name], other)):
+            peer, snapshot = plan[other], snapshots[other]
+            is_accepted = snapshot.acceptance and snapshot.acceptance.state == "accepted" and not snapshot.lease.holder
+            is_willing = NETWORK not in peer.host.settings.ignore_checks and torch_interpreter(peer)
+            if is_accepted and is_willing and kind_of(peer) == kind_of(host) and not why_not_joined(peer):
+                with suppress(HostError):
+                    self._hold(peer)
+                    yield peer
+
+    def _prepare(self, before: Validation, due: Mapping[str, set[str]], loads: dict[str, HostLoad]) -> list[str]:
+        """Return the hosts that can be loaded."""
+
+        def prepare(name: str) -> None:
+            host = before.plan[name]
+            assert host.snapshot
+            self._hold(host)
+            loads[name].machine = describe(self.remotes[name], host.snapshot, self.timeout)
+
+        able = [name for name in due if due[name] and torch_interpreter(before.plan[name])]
+        ready, failures = on_each(able, prepare)
+        for name in due.keys() - ready.keys():
+            failure = failures.get(name)
+            why = Omission(reason=failure.message, fix=failure.fix) if failure else NO_TORCH
+            loads[name].no_gpus = loads[name].no_pairs = why
+        return list(ready)
+
+    def _network(
+        self, joining: list[tuple[Hashable, HostPlan]], loads: dict[str, HostLoad], snapshots: dict[str, Snapshot]
+    ) -> None:
+        for _, host in joining:
+            loads[host.host.name].no_pairs = why_not_joined(host)
+        idle = [(group, host) for group, host in joining if not loads[host.host.name].no_pairs]
+        peers = list(islice(self._peers(idle[0][1], snapshots), PEERS)) if idle and len(loads) == 1 else []
+        load_network([*idle, *((idle[0][0], peer) for peer in peers)], self.remotes, loads, self.timeout)
+        if peers:
+            leases.release(*(peer.host.name for peer in peers))
+
+    def _load(
+        self, hosts: Mapping[str, Hashable], selected: Collection[str], minutes: float, earlier: dict[str, HostLoad]
+    ) -> Load:
+        # This also takes the first sample of the error counters.
+        before = run.validate(self.fleet, self.remotes, self.checks, hosts, selected, False, self.timeout)[1]
+        plan = before.plan
+        snapshots = {name: found for name in hosts if (found := plan[name].snapshot) and name not in before.unreachable}
+        loads = {name: HostLoad(minutes=minutes, xids=found.xids) for name, found in snapshots.items()} | earlier
+        due = {name: self._due(before, name, selected) for name in snapshots if name not in earlier}
+        ready = self._prepare(before, due, loads)
+        tests = {name: [test for check, test in TESTS.items() if check in due[name]] for name in ready}
+        load_gpus(
+            {name: plan[name] for name in ready if tests[name] and plan[name].on_gpus}, tests, self.remotes, loads
+        )
+        # Minutes have passed, in which a job may have started.
+        joining = [name for name in ready if NETWORK in due[name]]
+        snapshots |= self._others(hosts) if ready or earlier else {}
+        fresh, lost = collect_snapshots(self.fleet, self.remotes, joining, self.timeout)
+        for name, failure in lost.items():
+            loads[name].no_pairs = Omission(reason=failure.message, fix=failure.fix)
+        now = make_plan(self.fleet, snapshots | fresh)
+        self._network([(hosts[name], now[name]) for name in fresh], loads, snapshots)
+        accepted = {name: one.acceptance.rates for name, one in snapshots.items() if one.acceptance}
+        return judge(minutes, loads, plan, accepted)
+
+    def run(
+        self,
+        hosts: Mapping[str, Hashable],
+        selected: Collection[str],
+        minutes: float,
+        earlier: dict[str, HostLoad] | None = None,
+        deep: bool = False,
+    ) -> tuple[list[Finding], Validation]:
+        """Hosts whose values in `hosts` are equal all-reduce with each other, and a lone host with accepted peers.
+
+        Those in `earlier` are only judged again.
+        """
+        load = self._load(hosts, selected, minutes, earlier or {}) if minutes else Load(0)
+        return run.validate(self.fleet, self.remotes, self.checks, hosts, selected, deep, self.timeout, load)
