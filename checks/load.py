@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from gpufleet.agent.protocol.load import BurnIn, Run, Sensors
 from gpufleet.plan.health import ask_provider, gpu_of, within_reach
@@ -22,7 +23,7 @@ HARMLESS = {"corrected ECC errors": 0, "PCIe replays": 10, "NVLink errors": 100}
 Judge = Callable[[Host, BurnIn, list[Gpu]], Iterable[Finding]]
 
 
-def _replace(host: Host) -> str:
+def _if_it_stays(host: Host) -> str:
     fix = "Read the kernel log. If it stays wrong after a reset, have the GPU replaced."
     return within_reach(host.snapshot, fix, ask_provider("check the GPU"))
 
@@ -38,7 +39,9 @@ def _of_loaded(host: Host, judge: Judge) -> Iterator[Finding]:
         )
     else:
         loaded = [gpu for gpu in gpus if load.gpus and gpu.uuid in load.gpus["uuids"]]
-        yield from judge(host, load.gpus, loaded) if load.gpus else ()
+        judged = list(judge(host, load.gpus, loaded)) if load.gpus else []
+        but = "apart from that, " * any(one.status in ("fail", "warn") for one in judged)
+        yield from (replace(one, message=but + one.message) if one.status == "pass" else one for one in judged)
         others = defaultdict(list)
         for gpu in (gpu for gpu in gpus if gpu not in loaded):
             on_cpu = Omission(reason=gpu.error or "the host's stack does not use GPUs", is_expected=not gpu.error)
@@ -63,7 +66,7 @@ def _faults(host: Host, burn: BurnIn, gpu: Gpu, run: Run, check_id: str, names: 
     first = next(one for one, test in TESTS.items() if test in burn["tests"])
     crash = run.get("errors", {}).get(TESTS[check_id]) or (run.get("error") if check_id in (first, BURN) else None)
     if crash or wrong:
-        yield fail(f"GPU {gpu.index}: {'; '.join([*wrong, *filter(None, [crash])])}", _replace(host))
+        yield fail(f"GPU {gpu.index}: {'; '.join([*wrong, *filter(None, [crash])])}", _if_it_stays(host))
     elif not rates and not (check_id == MEMTEST and "memtest" in run):
         yield _why_missing(burn, gpu)
 
@@ -151,7 +154,7 @@ def _memtest(host: Host, burn: BurnIn, gpus: list[Gpu]) -> Iterator[Finding]:
         yield from _faults(host, burn, gpu, run, MEMTEST, ())
         found = run.get("memtest")
         if found and found["fault"]:
-            yield fail(f"GPU {gpu.index}: {found['fault']}", _replace(host))
+            yield fail(f"GPU {gpu.index}: {found['fault']}", _if_it_stays(host))
         elif found:
             shares[gpu.index] = 100 * found["tested"] / found["total"]
     if shares:
@@ -177,10 +180,10 @@ def _strain(host: Host, gpu: Gpu, sensors: Sensors) -> Iterator[Finding]:
         yield (fail if is_fault else warn)(f"GPU {gpu.index} was held back under load by {reasons}{heat}", fix)
     for name, before in sensors["before"].items():
         if name not in sensors["after"]:
-            yield unknown(f"GPU {gpu.index}: its {name} could not be read after the load", _replace(host))
+            yield unknown(f"GPU {gpu.index}: its {name} could not be read after the load", _if_it_stays(host))
         elif (rise := sensors["after"][name] - before) > HARMLESS.get(name, 0):
             finding = warn if name in HARMLESS else fail
-            yield finding(f"GPU {gpu.index} had {rise} {name} during the burn-in", _replace(host))
+            yield finding(f"GPU {gpu.index} had {rise} {name} during the burn-in", _if_it_stays(host))
 
 
 def _burn(host: Host, burn: BurnIn, gpus: list[Gpu]) -> Iterator[Finding]:
@@ -190,10 +193,10 @@ def _burn(host: Host, burn: BurnIn, gpus: list[Gpu]) -> Iterator[Finding]:
         if gpu.uuid in burn["sensors"]:
             yield from _strain(host, gpu, burn["sensors"][gpu.uuid])
         else:
-            yield unknown(f"GPU {gpu.index}: the driver did not answer after the load", _replace(host))
+            yield unknown(f"GPU {gpu.index}: the driver did not answer after the load", _if_it_stays(host))
     for xid in (xid for xid in host.snapshot.xids if not any(xid.is_same(old) for old in load.xids)):
         if (hit := gpu_of(xid, host.snapshot)) and hit in gpus:
-            yield fail(f"GPU {hit.index} had an error during the burn-in: {xid}", _replace(host))
+            yield fail(f"GPU {hit.index} had an error during the burn-in: {xid}", _if_it_stays(host))
     celsius = max(filter(None, map(hottest, burn["sensors"].values())), default=None)
     also = f"products stayed right for {load.minutes:g} min" + f", at up to {celsius} °C" * bool(celsius)
     yield from _rates(host, BURN, also)

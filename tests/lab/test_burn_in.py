@@ -15,8 +15,6 @@ pytestmark = [pytest.mark.lab, pytest.mark.stack]
 
 STAND_INS = ROOT / "tests/gpu/stand_ins"
 H100S = (STAND_INS / "gpus.txt").read_text()
-# Other tests share the cores, so only what is planted may count as slow.
-LOOSE = {"slow_warn_share": 0.97, "slow_fail_share": 0.97}
 # Other files test these, which take minutes.
 IGNORED = ["stack.packages", "extensions.abi", "extensions.build", "gpu.compute", "network.collective"]
 LOADS = "pgrep -fc 'class Benc[h]'; true"
@@ -31,10 +29,12 @@ class Site(Operator):
         (self.library,) = host.opt.glob("gpufleet/stacks/cu130-*/lib/python3.??")
         shutil.copy(STAND_INS / "sitecustomize.py", self.library)
         (self.library / "gpus.txt").symlink_to("/etc/simnvml.txt")
-        entry = {"stack": "cu130", "deepspeed_ops": [], "bundle": str(store.bundle)}
-        self.workspace.write({"h": host.ssh_data() | entry | {"thresholds": LOOSE, "ignore_checks": IGNORED}})
+        self.entry = {"stack": "cu130", "deepspeed_ops": [], "bundle": str(store.bundle), "ignore_checks": IGNORED}
 
     def plant(self, machine=H100S, faults=""):
+        """Other tests share the cores, so only what is planted may count as slow."""
+        shares = dict.fromkeys(("slow_warn_share", "slow_fail_share"), 0.9 if faults else 1)
+        self.workspace.write({"h": self.host.ssh_data() | self.entry | {"thresholds": shares}})
         simulate(self.host, machine)
         (self.library / "faults.txt").write_text(faults)
 
@@ -80,7 +80,8 @@ def test_an_onboarding_measures_everything_and_does_not_pass_cpus_off_as_gpus(si
 
 def test_planted_slowness_and_corruption_are_found_on_their_gpu_with_a_cause(site):
     site.plant(on_gpu(H100S, 1, "power_limit 200 of 700"), f"{uuid(1)} slow _scaled_mm\n{uuid(0)} wrong matmul\n")
-    wrong, slow = site.burn_in("--only", "gpu.speed", status=1)
+    wrong, *others = site.burn_in("--only", "gpu.speed", status=1)
+    (slow,) = (one for one in others if "GPU 1" in one)
     assert wrong.startswith("fail gpu.speed: GPU 0: matmul_fp64: 1 of 16384 entries of an exact product are not")
     assert slow.startswith("fail gpu.speed: GPU 1 is slow: matmul_fp8 is ")
     assert slow.endswith("likely cause: the power limit of GPU 1 is lowered to 200 of 700 W")

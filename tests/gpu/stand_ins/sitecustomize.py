@@ -144,5 +144,6 @@ class Finder:
 
 # A trial's user gets only some of root's variables.
 os.environ.setdefault("SIMNVML_FILE", str(FOLDER / "gpus.txt"))
+os.environ["OMP_NUM_THREADS"] = "1"  # they spin while they wait for each other, on cores that other tests share
 os.environ["DS_ACCELERATOR"] = "cpu"
 sys.meta_path.insert(0, Finder())

@@ -144,4 +144,5 @@ def describe(uuids: list[str], timeout: float) -> load.Machine:
     gpus, nvlinked = at_once({"": lambda: _gpus(uuids)} if uuids else {}, timeout)[0].get("", ({}, []))
     parts = {"Memory modules": _modules, "Disks": _disks, "Network interfaces": _interfaces, "RDMA ports": _adapters}
     rows = {title: list(read()) for title, read in parts.items()}
-    return {"system": _system(), "parts": rows, "gpus": gpus, "nvlinked": nvlinked}
+    gbps = {one.name: speed / 1000 for one in rdma.NET.glob("*") if (speed := count_in(one / "speed"))}
+    return {"system": _system(), "parts": rows, "gpus": gpus, "gbps": gbps, "nvlinked": nvlinked}

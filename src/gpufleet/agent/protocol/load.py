@@ -109,4 +109,6 @@ class Machine(TypedDict):
     """Rows, by the title of their table."""
     gpus: dict[str, dict[str, str]]
     """What the snapshot lacks, by UUID."""
+    gbps: dict[str, float]
+    """Of each network interface that tells."""
     nvlinked: list[tuple[str, str]]

@@ -9,7 +9,7 @@ from gpufleet.agent.probe import machine
 from gpufleet.agent.protocol.load import Machine
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
-from gpufleet.plan.model import HostPlan
+from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport import leases
 from gpufleet.transport.remote import Remote, on_each
@@ -66,15 +66,28 @@ class BurnIn:
         others = [name for name, host in self.fleet.hosts.items() if name not in names and host.deployed]
         return collect_snapshots(self.fleet, self.remotes, others, self.timeout)[0]
 
+    def _again(self, names: list[str], snapshots: Mapping[str, Snapshot]) -> tuple[Plan, dict[str, HostError]]:
+        """Look at those hosts anew, and at their torch. Minutes have passed, in which a job may have started."""
+        fresh, lost = collect_snapshots(self.fleet, self.remotes, names, self.timeout, validated=names)
+        return make_plan(self.fleet, {**snapshots, **fresh}), lost
+
     def _peers(self, host: HostPlan, snapshots: dict[str, Snapshot]) -> Iterator[HostPlan]:
         """Yield and hold idle accepted hosts like it, those of its own groups first."""
         name, groups = host.host.name, self.fleet.collective_groups()
-        plan = make_plan(self.fleet, snapshots)
-        for other in sorted(snapshots.keys() - {name}, key=lambda other: (groups[other] != groups[name], other)):
-            peer, snapshot = plan[other], snapshots[other]
-            is_accepted = snapshot.acceptance and snapshot.acceptance.state == "accepted" and not snapshot.lease.holder
-            is_willing = NETWORK not in peer.host.settings.ignore_checks and torch_interpreter(peer)
-            if is_accepted and is_willing and kind_of(peer) == kind_of(host) and not why_not_joined(peer):
+        names = [
+            other
+            for other, snapshot in snapshots.items()
+            if other != name and snapshot.acceptance and snapshot.acceptance.state == "accepted"
+            if not any(one.pid for one in snapshot.services.values()) and not snapshot.state.refusal
+            if NETWORK not in self.fleet.hosts[other].settings.ignore_checks
+        ]
+        plan, lost = self._again(names, snapshots)
+        for other in sorted(names, key=lambda other: groups[other] != groups[name]):
+            peer = plan[other]
+            is_free = (
+                other not in lost and peer.snapshot and not peer.snapshot.lease.holder and not why_not_joined(peer)
+            )
+            if is_free and torch_interpreter(peer) and kind_of(peer) == kind_of(host):
                 with suppress(HostError):
                     self._hold(peer)
                     yield peer
@@ -96,12 +109,12 @@ class BurnIn:
             loads[name].no_gpus = loads[name].no_pairs = why
         return list(ready)
 
-    def _network(
-        self, joining: list[tuple[Hashable, HostPlan]], loads: dict[str, HostLoad], snapshots: dict[str, Snapshot]
-    ) -> None:
-        for _, host in joining:
-            loads[host.host.name].no_pairs = why_not_joined(host)
-        idle = [(group, host) for group, host in joining if not loads[host.host.name].no_pairs]
+    def _network(self, groups: dict[str, Hashable], loads: dict[str, HostLoad], snapshots: dict[str, Snapshot]) -> None:
+        plan, lost = self._again(list(groups), snapshots)
+        for name in groups:
+            silence = Omission(reason=lost[name].message, fix=lost[name].fix) if name in lost else None
+            loads[name].no_pairs = silence or why_not_joined(plan[name])
+        idle = [(group, plan[name]) for name, group in groups.items() if not loads[name].no_pairs]
         peers = list(islice(self._peers(idle[0][1], snapshots), PEERS)) if idle and len(loads) == 1 else []
         load_network([*idle, *((idle[0][0], peer) for peer in peers)], self.remotes, loads, self.timeout)
         if peers:
@@ -121,14 +134,8 @@ class BurnIn:
         load_gpus(
             {name: plan[name] for name in ready if tests[name] and plan[name].on_gpus}, tests, self.remotes, loads
         )
-        # Minutes have passed, in which a job may have started.
-        joining = [name for name in ready if NETWORK in due[name]]
         snapshots |= self._others(hosts) if ready or earlier else {}
-        fresh, lost = collect_snapshots(self.fleet, self.remotes, joining, self.timeout)
-        for name, failure in lost.items():
-            loads[name].no_pairs = Omission(reason=failure.message, fix=failure.fix)
-        now = make_plan(self.fleet, snapshots | fresh)
-        self._network([(hosts[name], now[name]) for name in fresh], loads, snapshots)
+        self._network({name: hosts[name] for name in ready if NETWORK in due[name]}, loads, snapshots)
         accepted = {name: one.acceptance.rates for name, one in snapshots.items() if one.acceptance}
         return judge(minutes, loads, plan, accepted)
 

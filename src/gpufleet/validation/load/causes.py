@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from gpufleet.agent.protocol.load import BurnIn, Sensors
+from gpufleet.agent.protocol.load import BurnIn, Machine, Sensors
+from gpufleet.plan.model import HostPlan
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.snapshot.platform import fabric_ports
@@ -11,7 +12,7 @@ from gpufleet.validation.gpus import SLOWDOWNS
 from gpufleet.validation.topology import Cause, device_of, lacks_peer_memory, redirecting_bridges
 
 CLOCKS_SET, HEAT, POWER_SUPPLY = 0x2, 0x20 | 0x40, 0x8 | 0x80
-LIKE_CLOCKS = 0.95
+LIKE_CLOCKS, FULL_LINK = 0.95, 0.6
 COOLING, RESEAT = "Check its cooling.", "Reseat it and its riser, and check the slot's settings in the firmware."
 
 
@@ -103,7 +104,14 @@ def of_gpu_rate(name: str, gpus: Sequence[Gpu], snapshot: Snapshot, burn: BurnIn
         yield from _of_clocks(gpus[0], snapshot, burn, "together" if name == "matmul_sustained" else "alone")
 
 
-def of_network(snapshot: Snapshot, gpus: Sequence[Gpu], gpudirect: bool | None) -> Iterator[Cause]:
+def of_tcp(host: HostPlan, machine: Machine | None, rate: float) -> Iterator[Cause]:
+    interface = host.snapshot.interfaces.get(host.ip or "", "") if host.snapshot else ""
+    gbps = machine["gbps"].get(interface) if machine else None
+    if gbps and 8 * rate > FULL_LINK * gbps:
+        yield Cause(f"its interface {interface} runs at {gbps:g} Gb/s", "Check its cable and the switch's port.")
+
+
+def of_rdma(snapshot: Snapshot, gpus: Sequence[Gpu], gpudirect: bool | None) -> Iterator[Cause]:
     ports = fabric_ports(snapshot.rdma) if gpus else []
     cable, fastest = "Reseat or replace its cable.", max((port.gbps for port in ports), default=0)
     for port in (port for port in snapshot.rdma if ports and not port.role and port.board == ports[0].board):

@@ -39,13 +39,16 @@ def _ask(remote: Remote, seconds: float, told: dict[str, Progress]) -> None:
 
 def _show(told: Mapping[str, Progress], seconds: float) -> None:
     """One line for all hosts."""
+    last = ""
     while True:
         gevent.sleep(seconds)
         if told:
             stage = Counter(one["stage"] for one in told.values()).most_common(1)[0][0]
             celsius = max(one["celsius"] or 0 for one in told.values())
             hosts = f"{len(told)} hosts" if len(told) > 1 else next(iter(told))
-            say(f"{hosts}: {stage}" + f"; the hottest has {celsius} °C" * bool(celsius))
+            line = f"{hosts}: {stage}" + f"; the hottest has {celsius} °C" * bool(celsius)
+            if line != last:
+                say(last := line)
 
 
 def _free_gpus(host: HostPlan, found: HostLoad) -> list[Gpu]:

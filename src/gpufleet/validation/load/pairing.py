@@ -9,7 +9,7 @@ from gpufleet.validation.load.outcome import TCP, Pair
 
 # Up to this many, every link is tried. Among more, those between neighbours and one far link of each host.
 ALL_LINKS = 8
-RETRIALS = 2
+RETRIALS = 3
 
 Link = tuple[str, str]
 

@@ -13,7 +13,7 @@ from gpufleet.snapshot.records import Rate
 from gpufleet.validation.load import causes, floors
 from gpufleet.validation.load.outcome import BANDWIDTH, BURN, NETWORK, SPEED, TCP, Comparison, HostLoad, Load, Reference
 from gpufleet.validation.load.pairing import Standing
-from gpufleet.validation.topology import Cause, way_of_gpus
+from gpufleet.validation.topology import way_of_gpus
 
 ACROSS = "all_reduce_across"
 OF_THE_GPU_ALONE = ("matmul", "memory_copy")
@@ -133,10 +133,11 @@ class Yardstick:
         rails = sorted((port.gbps for port in fabric_ports(self.snapshot.rdma)), reverse=True)[: len(gpus)]
         references += self._floor(floors.of_links(sum(rails)) if rails and transport not in TCP else None)
         judged = Comparison(NETWORK, rate, (), tuple(references))
-        found: list[Cause] = (
-            list(causes.of_network(self.snapshot, gpus, best.gpudirect.get(name))) if judged.worst else []
-        )
-        yield replace(judged, causes=tuple(found))
+        if transport in TCP:
+            found = causes.of_tcp(self.host, self.load.machine, best.rate)
+        else:
+            found = causes.of_rdma(self.snapshot, gpus, best.gpudirect.get(name))
+        yield replace(judged, causes=tuple(found if judged.worst else ()))
 
 
 def judge(minutes: float, loads: dict[str, HostLoad], plan: Plan, accepted: Mapping[str, list[Rate]]) -> Load:
