@@ -13,7 +13,7 @@ RATES = dict(zip((f"matmul_{dtype}" for dtype in FIRST_WITH), (60, 50, 370, 700,
 RATES |= {"memory_copy": 2900, "host_to_device": 52, "device_to_host": 52}
 COUNTERS = {"uncorrected ECC errors": 0, "corrected ECC errors": 0, "remapped rows": 0, "PCIe replays": 9}
 MACHINE = {
-    "system": {"Model": "Some server", "Serial number": "S123"},
+    "system": {"Model": "On paper: every figure here is made up", "Serial number": "S123"},
     "parts": {"Disks": []},
     "gpus": {},
     "gbps": {},

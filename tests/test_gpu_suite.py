@@ -84,6 +84,7 @@ def test_every_test_passes_in_a_fresh_copy_without_a_network(rehearsal, in_conta
     assert len(outcomes) == sum(path.read_text().count("\ndef test_") for path in ROOT.glob("tests/gpu/test_*.py"))
     assert "built, loaded and ran an extension; " in rehearsal.text
     assert "fused_adam: within " in rehearsal.text
+    assert "simulated GPUs, so these are no rates of hardware" in rehearsal.text
     assert "an all-reduce of GPU 0,1 over NCCL gave the right sum" in (rehearsal.results / "validate.json").read_text()
 
 

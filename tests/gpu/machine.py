@@ -67,9 +67,9 @@ class Machine:
         done = self._in_workspace(host or {}, SCRIPTS / "probe.py", seconds, timeout=seconds + 5)
         return Snapshot.model_validate_json(done.stdout)
 
-    def validate(self, *options, **host):
+    def validate(self, *options, task="validate", **host):
         words = ("--inventory", "inventory.py", "--format", "json", "--timeout", 60)
-        done = self._in_workspace(host, "-m", "gpufleet", "validate", *words, *options, status=None)
+        done = self._in_workspace(host, "-m", "gpufleet", task, *words, *options, status=None)
         assert done.stdout, done.text
         return json.loads(done.stdout)["findings"]
 

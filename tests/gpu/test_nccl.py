@@ -1,4 +1,4 @@
-"""The trials of network.collective, over the real NCCL, on as few as one GPU."""
+"""The trials of network.collective and network.bandwidth, over the real NCCL, on as few as one GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,17 +21,22 @@ def test_the_gpus_of_this_host_sum_rightly(machine, note):
 
 
 @pytest.mark.seconds(90)
-def test_two_hosts_sum_rightly(machine):
+def test_two_hosts_sum_rightly_and_tell_their_transport(machine, note, pytestconfig):
     """NCCL refuses two ranks on one GPU only within a host, which it knows by NCCL_HOSTID. These meet on loopback."""
     machine.torch()
-    gpu, ports = machine.gpu(), free_ports(2)
+    gpu, (port,) = machine.gpu(), free_ports(1)
     if gpu.exclusive:
         pytest.skip("the GPU's compute mode admits one process")
     env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}
 
     def join(rank):
-        own, seconds = env | {"NCCL_HOSTID": f"host-{rank}"}, SECONDS + collective.SPARE_SECONDS
-        return collective.all_reduce(machine.runtime, rank, ["127.0.0.1", "127.0.0.2"], ports, gpu.uuid, own, seconds)
+        own, leader = env | {"NCCL_HOSTID": f"host-{rank}"}, ("127.0.0.1", port)
+        return collective.timed_pair(machine.runtime, [gpu.uuid], leader, not rank, own, 16 << 20, 0.05, SECONDS + 10)
 
     pool = ThreadPoolExecutor()  # not in a `with`, which would wait beyond the deadline
-    assert [(result["stage"], result["fault"]) for result in pool.map(join, (0, 1))] == [("sum", None)] * 2
+    results = list(pool.map(join, (0, 1)))
+    note("two ranks on loopback", results[0])
+    assert [(rank["stage"], rank["fault"]) for one in results for rank in one["ranks"]] == [("sum", None)] * 2
+    assert results[0]["ranks"][0]["rate"] > 0
+    # gloo, which stands in for NCCL there, writes no such log.
+    assert [one["transport"] for one in results] == [None if pytestconfig.getoption("--on-cpus") else "Socket"] * 2

@@ -35,7 +35,8 @@ def site(tmp_path_factory, store):
 @contextmanager
 def slowed(host, towards=None):
     if towards:
-        host.sh(f"tc qdisc add dev eth0 root handle 1: prio && tc qdisc add dev eth0 parent 1:3 {TBF}")
+        host.sh("tc qdisc add dev eth0 root handle 1: htb")
+        host.sh(f"tc class add dev eth0 parent 1: classid 1:3 htb rate 1gbit && tc qdisc add dev eth0 parent 1:3 {TBF}")
         host.sh(f"tc filter add dev eth0 parent 1: protocol ip u32 match ip dst {towards.address} flowid 1:3")
     else:
         host.sh(f"tc qdisc add dev eth0 root {TBF}")
@@ -73,7 +74,7 @@ def test_an_onboarding_is_tried_with_an_accepted_idle_peer(site, store, tmp_path
     own.workspace.write({name: host.ssh_data() | site.entry for name, host in hosts.items()})
     own.invoke("onboard", "n1", *BRIEF)
     assert "no idle host with the same GPUs and torch" in (tmp_path / "acceptance/n1.html").read_text()
-    assert "all-reduce between hosts, round 1: n2 with n1" in own.invoke("onboard", "n2", *BRIEF).text
+    assert "all-reduce between hosts, round 1: n1 with n2" in own.invoke("onboard", "n2", *BRIEF).text
     (rate,) = json.loads((tmp_path / "acceptance/n2.json").read_text())["rates"]
     assert (rate["name"], rate["references"]) == ("all_reduce_across", [])
     with slowed(hosts["n2"]):
