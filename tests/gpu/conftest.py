@@ -36,12 +36,8 @@ def pytest_addoption(parser):
 def pytest_cmdline_main(config):
     output = Path(config.getoption("--output"))
     output.mkdir(parents=True, exist_ok=True)
-    for name in (
-        "machine.txt",
-        "validate.json",
-        "burn-in.json",
-        "results.xml",
-    ):  # an earlier run's must not pass for this one's
+    # An earlier run's must not pass for this one's.
+    for name in ("machine.txt", "validate.json", "burn-in.json", "results.xml"):
         (output / name).unlink(missing_ok=True)
     machine = config.stash[MACHINE] = Machine(config.getoption("--python"), output)
     config.add_cleanup(machine.close)

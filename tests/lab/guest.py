@@ -19,7 +19,7 @@ from tests.support import ROOT, eventually, free_ports, require, run, turn
 
 PROGRAMS = ("qemu-system-x86_64", "qemu-img", "mmdebstrap", "mke2fs", "apt-ftparchive")
 COMPONENTS = ("main", "contrib", "non-free", "non-free-firmware")
-BASE = "linux-image-cloud-amd64,systemd-sysv,udev,dbus,openssh-server,python3,kmod,procps,iproute2"
+BASE = "systemd-sysv,udev,dbus,openssh-server,python3,kmod,procps,iproute2"
 BUILD_SECONDS = 3600
 INSTALL = """\
 import json, pathlib, sys, tempfile
@@ -49,12 +49,12 @@ def _in_chroot(root, *command):
     return run(*namespaces, "sh", "-c", mounts, root, *command, timeout=BUILD_SECONDS).stdout
 
 
-def _bootstrap(root):
+def _bootstrap(root, kernel):
     """From the sources of this machine, which must be a Debian 12 too."""
     targets = run("apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)", "Origin: Debian").stdout
     suites = [line for line in dict.fromkeys(targets.splitlines()) if line.endswith(("bookworm", "bookworm-security"))]
     require(suites, "Debian 12's package lists: apt-get update")
-    options = ("--variant=apt", f"--include={BASE}", '--aptopt=Acquire::Check-Valid-Until "false"')
+    options = ("--variant=apt", f"--include={kernel},{BASE}", '--aptopt=Acquire::Check-Valid-Until "false"')
     sources = (f"deb {suite} {' '.join(COMPONENTS)}" for suite in suites)
     run("mmdebstrap", *options, "bookworm", root, *sources, timeout=BUILD_SECONDS)
 
@@ -92,7 +92,7 @@ def _publish(packages, folder):
 
 def _build(work, with_driver):
     cache, root, built = work.parent, work / "root", work / "built"
-    _bootstrap(root)
+    _bootstrap(root, "linux-image-cloud-amd64" if with_driver else "linux-image-amd64")  # only that has Soft-RoCE
     (kernel,) = (path.name for path in root.glob("lib/modules/*"))
     if with_driver:
         _build_module(root, built, kernel)

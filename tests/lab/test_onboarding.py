@@ -103,6 +103,9 @@ def test_an_ignored_check_does_not_keep_it_out(small, pair):
     assert "Its services still run" in small.invoke("onboard", "a", status=1).stdout
     assert small.serving()["a"] == "v1"
     small.want("v1", peer_firewall=True, ignore_checks=["site.burn-in"])
-    small.invoke("onboard", "a")
+    assert "a is accepted with waivers." in small.invoke("onboard", "a", "--minutes", "0").stdout
     assert report(small)["ignored"] == ["site.burn-in"]
+    assert [one["subject"] for one in report(small)["waivers"]] == ["burn-in", "site.burn-in"]
+    kept = [json.loads(path.read_text()) for path in sorted(small.workspace.path.glob("acceptance/earlier/a-*.json"))]
+    assert [one["verdict"] for one in kept[-2:]] == ["ACCEPTED", "REFUSED"]
     small.deploy()
