@@ -37,7 +37,7 @@ def _broken(host: Host, own: list[Pair], standing: Standing) -> Finding:
 
 
 def _links(host: Host, standing: Standing) -> Iterator[Finding]:
-    """A link is the fault of its first end that is under test, and the other end's finding names it too."""
+    """A link is the fault of its first end that is under test."""
     for link in (link for link in standing.slow_links if host.name in link):
         if link[0] != host.name and link[0] in host.load.hosts and (cause := host.fault(link[0], NETWORK)):
             yield blocked(cause)
@@ -87,5 +87,6 @@ def collectives_are_fast(host: Host) -> Iterator[Finding]:
         subject = host.name if len(standing.hosts) > 2 else f"{host.name}, {partners} or their link"
         yield slow_finding(f"{subject} ({tried})", [comparison], FIX_HOST)
     else:
-        yield well_finding([comparison], f"the sums are right: {tried}", load.is_simulated)
+        sums = "with its best partner, " * any(pair.fault for pair in own)
+        yield well_finding([comparison], f"{sums}the sums are right: {tried}", load.is_simulated)
     yield from _links(host, standing)

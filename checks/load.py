@@ -117,7 +117,7 @@ def _between_gpus(host: Host, burn: BurnIn, gpus: list[Gpu]) -> Iterator[Finding
         for one in tried
         if one["fault"]
     ]
-    if error := run.get("error") or run.get("errors", {}).get("pairs"):
+    if error := run.get("error"):
         faults.append(f"the copies between GPUs ended with: {error}")
     if faults:
         yield fail("; ".join(faults[:3]) + f"; and {len(faults) - 3} more" * (len(faults) > 3), fix)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from statistics import median_low
 
 from gpufleet.snapshot.platform import RdmaPort, fabric_ports
-from gpufleet.validation import Finding, Host, Measurement, check, fail, ok, skip, unknown, warn
+from gpufleet.validation import Finding, Host, Measurement, check, fail, ok, skip, warn
 from gpufleet.validation.counters import Rises
+from gpufleet.validation.findings import untested
 from gpufleet.validation.gpus import examined_gpus
 from gpufleet.validation.topology import lacks_peer_memory, redirecting_bridges
 
@@ -38,7 +39,7 @@ def _down(port: RdmaPort, like: list[RdmaPort], rises: Rises, gpus: int) -> Find
     fix = "Start a subnet manager on its fabric." if has_link else CABLE
     if port.name in rises.by_device:
         return fail(f"{state}, and was up at an earlier validation", fix)
-    if port.has_traffic or port.errors.get("link_downed"):
+    if port.has_traffic or (port.errors.get("link_downed") and port.physical_state != "Disabled"):
         return fail(f"{state}, and has been in use", f"{fix} If it is retired, a reboot resets its counters.")
     cards, up = {other.card for other in like}, Counter(other.card for other in like if other.is_up)
     is_odd = 2 * sum(count > up[port.card] for count in up.values()) > len(cards)
@@ -109,7 +110,7 @@ def ports_are_up_and_quiet(host: Host) -> Iterator[Finding]:
     for name in sorted(rises.by_device.keys() - {port.name for port in every}):
         found.append(fail(f"{name} is gone, and was up at an earlier validation", "Read the kernel log for its cause."))
     yield from found
-    aside = [f"{port.name} is {'for ' * port.role.endswith('ment')}{port.role}" for port in every if port.role]
+    aside = [f"{port.name} is {port.role}" for port in every if port.role]
     aside += [f"{port.name} is unused" for port in ports if not port.is_up and not faults[port.name]]
     if well := [port for port in ports if port.is_up and not faults[port.name]]:
         quiet = "no error counter has risen" if rises.seconds else "a rise of errors shows from the next validation"
@@ -134,7 +135,7 @@ def adapters_reach_gpus(host: Host) -> Iterator[Finding]:
     yield from (warn(cause.message, cause.fix) for cause in causes if cause)
     is_own_bus = not snapshot.platform.virtual and not snapshot.nvidia.in_container
     if is_own_bus and any(device.redirects is None for device in snapshot.pci.values()):
-        yield unknown("only root may read whether ACS is on", 'Validate with "_sudo": True.')
+        yield untested("only root may read whether ACS is on", 'Validate with "_sudo": True.')
     elif not any(causes):
         acs = "ACS is off on their switches" if is_own_bus else "ACS is for the machine's provider to set"
         yield ok(f"adapters reach the GPUs by {snapshot.platform.peer_memory}; {acs}")

@@ -17,7 +17,7 @@ MACHINE = {
     "parts": {"Disks": []},
     "gpus": {},
     "gbps": {},
-    "nvlinked": [],
+    "nvlinked": {},
 }
 
 

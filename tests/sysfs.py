@@ -39,6 +39,7 @@ def switch_port(index, number=1):
 class Sysfs:
     def __init__(self, root, monkeypatch):
         self.root = root
+        monkeypatch.setattr(kernel, "in_container", lambda: False)
         for module, name, path in (
             *((kernel, "PCI", "pci"), (kernel, "INFINIBAND", "infiniband"), (platform, "EDAC", "edac")),
             *((rdma, "NET", "net"), (rdma, "ROUTES", "route")),

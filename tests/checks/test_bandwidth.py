@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from gpufleet.agent.scripts.all_reduce import transport_in
 from gpufleet.fleet.thresholds import Thresholds
 from gpufleet.snapshot.platform import RdmaPort
-from gpufleet.validation.load.outcome import Pair
+from gpufleet.validation.load import network
+from gpufleet.validation.load.outcome import HostLoad, Pair
 from gpufleet.validation.load.pairing import Standing, rounds
 from tests.burns import Burned
 
@@ -84,6 +85,31 @@ def test_a_wrong_sum_is_not_made_up_for_by_a_second_try():
     fleet = judged(lambda link, number: 45 if set(link) != {"a", "b"} or number > 1 else 0)
     fleet.loads["a"].pairs[0].is_corrupt = True
     assert fleet.faults(CHECK) == [f"a fail {CHECK}: the link between a and b fails: no result"]
+
+
+def test_a_host_that_is_a_little_slow_does_not_excuse_a_link_that_fails():
+    fleet = judged(lambda link, _: 0 if set(link) == {"a", "b"} else 42 if "a" in link else 45)
+    assert f"a fail {CHECK}: the link between a and b fails: no result" in fleet.faults(CHECK)
+
+
+@pytest.mark.parametrize(
+    ("result", "peers", "expected"),
+    [
+        ({"ranks": [], "error": "no answer"}, "c", ["pass", "pass"]),
+        ({"ranks": [], "error": "no answer"}, "", ["pass", "pass", "fail"]),
+        ({"ranks": [], "taken": "a GPU is in use"}, "", ["pass", "pass", "unknown"]),
+    ],
+)
+def test_a_silent_peer_and_a_host_that_was_taken_meanwhile_drop_out(monkeypatch, result, peers, expected):
+    def one_round(links, *_):
+        rank = {"stage": "sum", "fault": None, "stuck": False, "rate": 45}
+        return {name: result if name == "c" else {"ranks": [rank]} for link in links for name in link}
+
+    monkeypatch.setattr(network, "_round", one_round)
+    fleet = Burned("abc", count=2)
+    fleet.loads = {name: HostLoad(minutes=1) for name in "abc" if name not in peers}
+    network.load_network([("", host) for host in fleet.plan().values()], {}, fleet.loads, 30)
+    assert [one.status for one in fleet.findings(only=CHECK)] == expected
 
 
 def test_tcp_fails_only_beside_infiniband_and_has_a_wider_margin():

@@ -1,9 +1,11 @@
 """Judging a burn-in of GPUs, and choosing them for it."""
 
 import re
+from itertools import combinations
 
 import pytest
 
+from gpufleet.agent.trials.load import covering
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.snapshot.hardware import GpuProcess, Xid
 from gpufleet.snapshot.platform import PciDevice
@@ -152,6 +154,36 @@ def test_pairs_are_held_only_against_those_with_the_same_way_and_acs_is_a_cause(
     assert re.search("GPU 0,1 is slow: .*\nlikely cause: ACS is on at port 0", the_fault(fleet))
 
 
+def test_pairs_with_one_nvlink_are_not_held_against_those_with_two():
+    fleet = Burned(count=4, gpu=H100 | {"name": "Tesla V100-SXM2-32GB", "on_nvswitch": False, "nvlinks": [True] * 6})
+    links = fleet.loads["a"].machine["nvlinked"] = {gpu.uuid: {} for gpu in fleet.snapshots["a"].driver.gpus}
+    for pair in fleet.loads["a"].gpus["pairs"]["pairs"]:
+        count = 1 if pair["source"] + pair["target"] == 3 else 2
+        links[fleet.gpu(pair["source"]).uuid][fleet.gpu(pair["target"]).uuid], pair["rate"] = count, 24 * count
+    assert fleet.faults() == []
+
+
+@pytest.mark.parametrize(
+    ("slow", "virtual", "status"), [((2, 3), True, "warn"), ((3,), True, "fail"), ((2, 3), False, "fail")]
+)
+def test_a_virtual_machine_may_hide_that_half_of_its_gpus_are_far_away(slow, virtual, status):
+    (fleet := Burned(count=4, platform={"virtual": virtual})).slow("host_to_device", 0.8, *slow)
+    assert [said.split()[1] for said in fleet.faults()] == [status] * len(slow)
+
+
+def test_a_desktops_narrow_slot_is_only_a_warning():
+    (fleet := Burned(count=2, gpu=GEFORCE)).slow("host_to_device", 0.25, 1)
+    fleet.gpu(1).pcie_lanes = (4, 16)
+    assert the_fault(fleet).startswith("a warn gpu.bandwidth: GPU 1 is slow")
+
+
+@pytest.mark.parametrize("count", [2, 5, 8, 10, 16])
+def test_every_pair_is_in_a_process_of_at_most_eight_gpus(count):
+    sets = covering(count)
+    assert {pair for some in sets for pair in combinations(some, 2)} == set(combinations(range(count), 2))
+    assert (max(map(len, sets)) <= 8, len(sets) == 1) == (True, count <= 8)
+
+
 def reduction(fleet):
     return fleet.loads["a"].gpus["reductions"][0]
 
@@ -246,6 +278,7 @@ def test_what_was_left_out_never_passes():
         ({"used_mib": 600, "processes": None, "reserved_mib": 479}, "it is in use by something that holds 0.6 GiB"),
         ({"processes": [GpuProcess(pid=7, name="blender", draws=True)]}, "it is in use by blender (pid 7)"),
         ({"processes": [GpuProcess(pid=7, name="nvidia-cuda-mps")]}, "it is in use by nvidia-cuda-mps (pid 7)"),
+        ({"used_mib": 9000, "display": True}, "it is in use by something that holds 8.8 GiB"),
         ({"mig": True}, "it is in MIG mode"),
         ({"ecc_errors": 2}, "2 uncorrected ECC errors"),
     ],

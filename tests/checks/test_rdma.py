@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from gpufleet.agent.probe import kernel, rdma
 from gpufleet.validation.counters import FILE
 from tests.sysfs import ACS_ON, BLUEFIELD, COUNTERS, RAILS, UP, switch_port
 
@@ -108,7 +109,7 @@ def test_an_adapter_that_vanishes_fails_and_the_order_keeps_it_in_view(mended):
 
 def test_unused_and_management_ports_are_no_fault(mended):
     sysfs = mended.sysfs
-    sysfs.adapter("mlx5_2", port=DISABLED, counters=NEVER_USED)
+    sysfs.adapter("mlx5_2", port=DISABLED, counters=NEVER_USED | {"link_downed": 1})
     sysfs.adapter("mlx5_3", BLUEFIELD, POLLING, counters=NEVER_USED)
     sysfs.adapter("mlx5_10", port=POLLING)
     sysfs.write("infiniband/mlx5_10", {"device/physfn": ""})
@@ -120,6 +121,15 @@ def test_unused_and_management_ports_are_no_fault(mended):
     assert said.endswith(
         "mlx5_10 is a virtual function; mlx5_bond_0 is for management; mlx5_2 is unused; mlx5_3 is unused"
     )
+
+
+def test_a_container_is_judged_only_by_the_adapters_that_it_was_given(recorded, monkeypatch):
+    monkeypatch.setattr(kernel, "in_container", lambda: True)
+    monkeypatch.setattr(rdma, "DEVICES", recorded.sysfs.root / "dev")
+    recorded.sysfs.write("infiniband/mlx5_1/device", {"infiniband_verbs/uverbs1/dev": "231:193"})
+    assert "skip: no RDMA port is up for jobs; mlx5_0 is not given to this container" in recorded.look(RDMA)[0]
+    recorded.sysfs.write("dev", {"uverbs1": ""})
+    assert recorded.look(RDMA)[0].startswith("fail: mlx5_1 flaps")
 
 
 def test_the_second_port_of_each_card_may_be_unplugged(mended):
@@ -140,9 +150,9 @@ def test_acs_counts_only_between_a_gpu_and_an_adapter(mended):
     assert mended.faults(GPUDIRECT, platform={"virtual": True}) == []
 
 
-def test_without_root_acs_is_unknown(mended):
+def test_without_root_acs_is_not_tested(mended):
     mended.sysfs.root.joinpath("pci", switch_port(0), "config").write_bytes(bytes(260))
-    assert mended.look(GPUDIRECT) == ["unknown: only root may read whether ACS is on"]
+    assert mended.look(GPUDIRECT) == ["skip: only root may read whether ACS is on"]
 
 
 def test_peermem_matters_only_with_rdma(mended):

@@ -78,6 +78,6 @@ def test_an_onboarding_is_tried_with_an_accepted_idle_peer(site, store, tmp_path
     (rate,) = json.loads((tmp_path / "acceptance/n2.json").read_text())["rates"]
     assert (rate["name"], rate["references"]) == ("all_reduce_across", [])
     with slowed(hosts["n2"]):
-        said = own.invoke("burn-in", "--limit", "n2", *BRIEF, status=1).stdout
+        said = own.invoke("onboard", "n2", *BRIEF, status=1).stdout
     assert "n2, n1 or their link (gloo, with n1; 2 hosts took 1 round) is slow" in said
     assert "below its last acceptance" in said

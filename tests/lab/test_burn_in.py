@@ -106,6 +106,15 @@ def test_a_gpu_in_use_is_left_alone_and_errors_under_load_fail_the_other(site):
     assert "GPU 1 was held back under load by hardware slowdown, overheating, at up to 91 °C" in output
 
 
+def test_a_job_that_shows_only_by_its_memory_is_seen_before_its_gpus_turn(site):
+    site.plant(faults=f"{uuid(0)} slow matmul")
+    with site.running("gpufleet", "burn-in", *BRIEF, "--only", "gpu.speed", until="timing 2 GPUs") as process:
+        eventually(lambda: site.host.sh(LOADS) == "1")
+        site.host.sh("cat >>/etc/simnvml.txt", input="used_mib 9000\n")
+        output = process.communicate(timeout=120)[0]
+    assert f"GPU 1 not tested: the burn-in stopped, since another process began to use the GPU {uuid(1)}" in output
+
+
 def test_it_yields_to_a_job_that_starts_meanwhile(site):
     with loading(site) as process:
         eventually(lambda: site.host.sh(LOADS) == "1")

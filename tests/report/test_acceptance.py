@@ -45,6 +45,8 @@ def test_a_refusal_comes_first_and_everything_is_in_print():
     [
         (lambda f: None, "ACCEPTED"),
         (lambda f: f.hosts["a"].update(ignore_checks=["gpu.throttle"]), "ACCEPTED WITH WAIVERS"),
+        (lambda f: f.hosts["a"].update(thresholds={"slow_fail_share": 1}), "ACCEPTED WITH WAIVERS"),
+        (lambda f: f.hosts["a"].update(thresholds={"gpus": 2, "gpu_name": "H100"}), "ACCEPTED"),
         (lambda f: f.loads["a"].gpus["tests"].remove("memtest"), "ACCEPTED WITHOUT ITS GPU TESTS"),
         (lambda f: vars(f.loads["a"]).update(gpus=None, no_gpus=NO_TORCH), "ACCEPTED WITHOUT ITS GPU TESTS"),
         (lambda f: f.part("together", 0).update(device="cpu"), "ACCEPTED WITHOUT ITS GPU TESTS"),

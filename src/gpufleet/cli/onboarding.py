@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -136,10 +137,11 @@ class Onboarding:
         self._note(basis=basis, findings=passed, load=self.record.load if self.record.basis == basis else None)
 
     def _passed_load(self) -> dict[str, HostLoad]:
-        """That of an unfinished onboarding, if it was as long, and left out no GPU."""
+        """That of an unfinished onboarding, if it is recent, was as long, and left out no GPU."""
         with suppress(ValidationError):
             found = HostLoad.model_validate(self.record.load)
-            if self.minutes and found.gpus and found.minutes >= self.minutes and not found.left_out:
+            is_recent = found.began and datetime.now(UTC) - found.began < timedelta(days=1)
+            if is_recent and self.minutes and found.gpus and found.minutes >= self.minutes and not found.left_out:
                 return {self.name: found}
         return {}
 
@@ -150,7 +152,7 @@ class Onboarding:
             "it has passed the burn-in already" if earlier else "running the burn-in" if self.minutes else NO_LOAD
         )
         with redirect_stdout(sys.stderr):
-            burning = BurnIn(context.fleet, context.remotes, context.checks, self.timeout)
+            burning = BurnIn(context.fleet, context.remotes, context.checks, self.timeout, with_peers=True)
             minutes = earlier[self.name].minutes if earlier else self.minutes
             self._take(burning.run({self.name: ""}, selected, minutes, earlier)[1], selected)
         self.load = self.validation.load

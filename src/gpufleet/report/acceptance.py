@@ -29,7 +29,7 @@ from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 from gpufleet.validation.load.outcome import Comparison, HostLoad, Load
 from gpufleet.validation.topology import device_of, way_of_gpus
-from gpufleet.validation.waivers import NO_LOAD, Waiver, not_measured, untested_gpus, waivers_of
+from gpufleet.validation.waivers import NO_LOAD, ORDERED, Waiver, not_measured, untested_gpus, waivers_of
 
 EARLIER = "earlier"
 
@@ -91,8 +91,7 @@ class AcceptanceReport:
             return "REFUSED"
         if self.untested:
             return "ACCEPTED WITHOUT ITS GPU TESTS"
-        is_waived = self.plan.host.settings.ignore_checks or (self.load and not self.load.minutes)
-        return "ACCEPTED WITH WAIVERS" if is_waived else "ACCEPTED"
+        return "ACCEPTED WITH WAIVERS" if self.waivers else "ACCEPTED"
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -107,7 +106,7 @@ class AcceptanceReport:
         return self.plan.snapshot.driver.gpus if self.plan.snapshot else []
 
     def _topology(self) -> list[list[str]]:
-        snapshot, nvlinked = self.plan.snapshot, self.machine["nvlinked"] if self.machine else []
+        snapshot, nvlinked = self.plan.snapshot, self.machine["nvlinked"] if self.machine else {}
         gpus = snapshot.driver.working_gpus if snapshot else []
         return [
             ["" if one is other else way_of_gpus(one, other, snapshot, nvlinked) for other in gpus]
@@ -154,6 +153,8 @@ class AcceptanceReport:
             tally=tally(self.findings),
             all_gpus=self._gpus,
             loaded=loaded,
+            began=self._own_load.began,
+            ordered=self.plan.host.settings.thresholds.model_dump(include=ORDERED, exclude_none=True),
             nodes={gpu.index: device_of(gpu, snapshot).numa_node for gpu in self._gpus if snapshot},
             topology=self._topology(),
             comparisons=sorted(self.comparisons, key=lambda one: names.index(one.rate.name)),

@@ -1,6 +1,6 @@
 """What lies between a host's GPUs, and between them and its adapters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpufleet.snapshot.hardware import Gpu
@@ -25,9 +25,11 @@ def way_between(one: PciDevice, other: PciDevice) -> str:
     return "the CPU" if one.numa_node == other.numa_node else "two NUMA nodes"
 
 
-def way_of_gpus(one: Gpu, other: Gpu, snapshot: Snapshot, nvlinked: Iterable[Iterable[str]]) -> str:
-    if (one.on_nvswitch and other.on_nvswitch) or {one.uuid, other.uuid} in map(set, nvlinked):
-        return "NVLink"
+def way_of_gpus(one: Gpu, other: Gpu, snapshot: Snapshot, nvlinked: Mapping[str, Mapping[str, int]]) -> str:
+    if one.on_nvswitch and other.on_nvswitch:
+        return "NVSwitch"
+    if links := nvlinked.get(one.uuid, {}).get(other.uuid):
+        return f"{links} NVLink{'s' * (links > 1)}"
     return way_between(device_of(one, snapshot), device_of(other, snapshot))
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gpufleet.agent.probe.sensors import COUNTERS
 from gpufleet.fleet.host import FleetHost
 from gpufleet.fleet.thresholds import Thresholds
 from gpufleet.plan.model import HostPlan
@@ -12,8 +13,8 @@ from gpufleet.validation.findings import Finding
 from gpufleet.validation.load.outcome import TESTS, Load
 from gpufleet.validation.registry import Check
 
-# These say what was ordered, and so only ask for more.
-ORDERED = {"gpu_name", "gpu_memory_gb", "rdma_ports"}
+# These say what was ordered, and the report shows them as that.
+ORDERED = {"gpus", "gpu_name", "gpu_memory_gb", "rdma_ports", "rdma_gbps"}
 NO_LOAD = "the burn-in was waived with --minutes 0"
 
 
@@ -64,5 +65,7 @@ def not_measured(
     for key, name in (("celsius", "temperature"), ("watts", "power"), ("mhz", "clocks"), ("slowdowns", "throttling")):
         if any(all(sample.get(key) is None for sample in one["samples"]) for one in sensors):
             found["not every GPU told it under load"][name] = None
+    for name in (name for name in COUNTERS if any(name not in one["before"] for one in sensors)):
+        found["not every GPU counts them"][name] = None
     found["gpufleet has no such test"] |= dict.fromkeys(["the speed of disks, CPUs and the host's memory"])
     return {reason: list(subjects) for reason, subjects in found.items() if subjects}

@@ -76,7 +76,7 @@ def processes_on(device: Device) -> list[readings.GpuProcess] | None:
     return [_process(pid, mib, pid in drawing) for pid, mib in computing.items()]
 
 
-def _memory(device: Device) -> tuple[int, int, int]:
+def memory_of(device: Device) -> tuple[int, int, int]:
     """Its total, reserved and used bytes.
 
     Before driver 510 only the first version is there, and what it calls used includes any reserve.
@@ -113,7 +113,7 @@ def _identity(index: int, denied: set[int]) -> readings.Gpu:
         name = nvml.text("nvmlDeviceGetName", nvml.DEVICE_NAME_V2_BUFFER_SIZE, device)
         major, minor = nvml.numbers("nvmlDeviceGetCudaComputeCapability", 2, device)
         # Only root may read the memory of a GPU in MIG mode.
-        total, reserved, used = optional(lambda: _memory(device), (0, 0, 0)) if mig else _memory(device)
+        total, reserved, used = optional(lambda: memory_of(device), (0, 0, 0)) if mig else memory_of(device)
     except NvmlError as error:
         return _unreadable(index, error)
     return {

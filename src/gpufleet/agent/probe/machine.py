@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import struct
+from collections import Counter
 from contextlib import suppress
+from ctypes import byref
 from functools import partial
-from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator
 
@@ -117,7 +118,23 @@ def _adapters() -> Iterator[dict[str, str]]:
         }
 
 
-def _gpus(uuids: list[str]) -> tuple[dict[str, dict[str, str]], list[tuple[str, str]]]:
+def _address(function: str, device: nvml.Device, *arguments: int) -> tuple[int, int, int] | None:
+    info = nvml.PciInfo()
+    with suppress(nvml.NvmlError):
+        nvml.call(function, device, *arguments, byref(info))
+        return info.domain, info.bus, info.device
+    return None
+
+
+def _nvlinks(devices: dict[str, nvml.Device]) -> dict[str, dict[str, int]]:
+    """On a board without switches, as a DGX-1, some pairs have two links and some one."""
+    at = {place: uuid for uuid, device in devices.items() if (place := _address("nvmlDeviceGetPciInfo_v3", device))}
+    far_end = partial(_address, "nvmlDeviceGetNvLinkRemotePciInfo_v2")
+    ends = {uuid: [far_end(one, link) for link in range(nvml.NVLINK_MAX_LINKS)] for uuid, one in devices.items()}
+    return {uuid: dict(Counter(at[end] for end in own if end and end in at)) for uuid, own in ends.items()}
+
+
+def _gpus(uuids: list[str]) -> tuple[dict[str, dict[str, str]], dict[str, dict[str, int]]]:
     nvml.call("nvmlInitWithFlags", 0)
     handles = {uuid: optional(partial(nvml.device_with, uuid), None) for uuid in uuids}
     devices = {uuid: device for uuid, device in handles.items() if device}
@@ -127,21 +144,16 @@ def _gpus(uuids: list[str]) -> tuple[dict[str, dict[str, str]], list[tuple[str, 
         "PCIe generation": lambda device: str(nvml.number("nvmlDeviceGetMaxPcieLinkGeneration", device)),
     }
 
-    def has_nvlink(pair: tuple[str, str]) -> bool:
-        ends = [devices[uuid] for uuid in pair]
-        status = optional(lambda: nvml.number("nvmlDeviceGetP2PStatus", *ends, nvml.P2P_CAPS_INDEX_NVLINK), None)
-        return status == nvml.P2P_STATUS_OK
-
     facts = {
         uuid: {name: optional(partial(query, device), "") for name, query in queries.items()}
         for uuid, device in devices.items()
     }
-    return facts, list(filter(has_nvlink, combinations(devices, 2)))
+    return facts, _nvlinks(devices)
 
 
 def describe(uuids: list[str], timeout: float) -> load.Machine:
     """A GPU on which NVML hangs costs only the GPUs' part."""
-    gpus, nvlinked = at_once({"": lambda: _gpus(uuids)} if uuids else {}, timeout)[0].get("", ({}, []))
+    gpus, nvlinked = at_once({"": lambda: _gpus(uuids)} if uuids else {}, timeout)[0].get("", ({}, {}))
     parts = {"Memory modules": _modules, "Disks": _disks, "Network interfaces": _interfaces, "RDMA ports": _adapters}
     rows = {title: list(read()) for title, read in parts.items()}
     gbps = {one.name: speed / 1000 for one in rdma.NET.glob("*") if (speed := count_in(one / "speed"))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from ..protocol import platform
 
 NET = Path("/sys/class/net")
+DEVICES = Path("/dev/infiniband")
+SWITCH_MANAGEMENT_GBPS = 100
 ROUTES = Path("/proc/net/route")
 ERRORS = (
     *("link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"),
@@ -42,16 +45,26 @@ def _interfaces(adapter: Path, port: Path) -> set[str]:
     return {named} if named else {path.name for path in adapter.glob("device/net/*")}
 
 
-def _role(adapter: Path, port: Path, link_layer: str, has_switches: bool) -> str | None:
+def _manages_switches(adapter: Path, gbps: float) -> bool:
+    """Without root its VPD does not tell. Those ports run at 100 Gb/s, and such a board's own at 400 or more."""
+    return kernel.manages_switches(adapter) if os.geteuid() == 0 else gbps == SWITCH_MANAGEMENT_GBPS
+
+
+def _role(adapter: Path, port: Path, link_layer: str, is_for_switches: bool) -> str | None:
     if (adapter / "device/physfn").exists():
         return "a virtual function"
+    # A container sees all the machine's adapters, whether or not it was given them.
+    nodes = (DEVICES / verbs.name for verbs in adapter.glob("device/infiniband_verbs/*"))
+    if kernel.in_container() and not any(node.exists() for node in nodes):
+        return "not given to this container"
     if link_layer == "Ethernet":
-        return "management" if _interfaces(adapter, port) & _default_interfaces() else None
-    return "NVSwitch management" if has_switches and kernel.manages_switches(adapter) else None
+        return "for management" if _interfaces(adapter, port) & _default_interfaces() else None
+    return "for managing the NVSwitches" if is_for_switches else None
 
 
 def _port(adapter: Path, port: Path, has_switches: bool) -> platform.RdmaPort:
     link_layer, rate = attribute(port / "link_layer"), re.match(r"[\d.]+", attribute(port / "rate"))
+    gbps = float(rate[0]) if rate else 0.0
     counts = {name: count_in(port / "counters" / name) for name in ERRORS}
     return {
         "device": adapter.name,
@@ -63,8 +76,8 @@ def _port(adapter: Path, port: Path, has_switches: bool) -> platform.RdmaPort:
         # As in "4: ACTIVE".
         "state": attribute(port / "state").rpartition(": ")[2],
         "physical_state": attribute(port / "phys_state").rpartition(": ")[2],
-        "gbps": float(rate[0]) if rate else 0.0,
-        "role": _role(adapter, port, link_layer, has_switches),
+        "gbps": gbps,
+        "role": _role(adapter, port, link_layer, has_switches and _manages_switches(adapter, gbps)),
         "has_traffic": any(count_in(port / name) for name in TRAFFIC),
         "errors": {name: count for name, count in counts.items() if count is not None},
     }

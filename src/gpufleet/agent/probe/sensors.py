@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Of a desktop, which runs on every GPU of some servers.
 DESKTOP = ("Xorg", "Xwayland", "gnome-", "kwin")
 PLOTTED = 120
+# Less than a job holds.
+JOB_MIB = 256
 
 
 def _nvlink_errors(device: nvml.Device) -> int | None:
@@ -25,17 +27,22 @@ def _nvlink_errors(device: nvml.Device) -> int | None:
     return sum(filter(None, counts)) if set(counts) != {None} else None
 
 
+def _ecc_errors(kind: int, device: nvml.Device) -> int:
+    return nvml.long_number("nvmlDeviceGetTotalEccErrors", device, kind, nvml.VOLATILE_ECC)
+
+
+COUNTERS: dict[str, Callable[[nvml.Device], int | None]] = {
+    "uncorrected ECC errors": partial(_ecc_errors, nvml.MEMORY_ERROR_TYPE_UNCORRECTED),
+    "corrected ECC errors": partial(_ecc_errors, nvml.MEMORY_ERROR_TYPE_CORRECTED),
+    "remapped rows": lambda device: sum(nvml.numbers("nvmlDeviceGetRemappedRows", 4, device)[:2]),
+    "PCIe replays": partial(nvml.number, "nvmlDeviceGetPcieReplayCounter"),
+    "NVLink errors": _nvlink_errors,
+}
+
+
 def counters(device: nvml.Device) -> dict[str, int]:
     """Read those that the GPU has."""
-    ecc = partial(nvml.long_number, "nvmlDeviceGetTotalEccErrors", device)
-    queries: dict[str, Callable[[], int | None]] = {
-        "uncorrected ECC errors": lambda: ecc(nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.VOLATILE_ECC),
-        "corrected ECC errors": lambda: ecc(nvml.MEMORY_ERROR_TYPE_CORRECTED, nvml.VOLATILE_ECC),
-        "remapped rows": lambda: sum(nvml.numbers("nvmlDeviceGetRemappedRows", 4, device)[:2]),
-        "PCIe replays": lambda: nvml.number("nvmlDeviceGetPcieReplayCounter", device),
-        "NVLink errors": lambda: _nvlink_errors(device),
-    }
-    counts = {name: optional(query, None) for name, query in queries.items()}
+    counts = {name: optional(partial(query, device), None) for name, query in COUNTERS.items()}
     return {name: count for name, count in counts.items() if count is not None}
 
 
@@ -51,8 +58,8 @@ def _thinned(samples: list[load.Sample]) -> list[load.Sample]:
 
 
 class Recorder:
-    def __init__(self, uuid: str) -> None:
-        self.device = nvml.device_with(uuid)
+    def __init__(self, uuid: str, idle_mib: int) -> None:
+        self.device, self.idle_mib = nvml.device_with(uuid), idle_mib
         self.in_container = kernel.in_container()
         self.samples: list[load.Sample] = []
         self.celsius: int | None = None
@@ -64,14 +71,18 @@ class Recorder:
     def _number(self, function: str, *arguments: int) -> int | None:
         return optional(lambda: nvml.number(function, self.device, *arguments), None)
 
-    def stranger(self, own: int) -> str | None:
-        """Name a process of somebody else. Where pids cannot be traced, any beyond `own` is one."""
+    def stranger(self, is_ours: bool) -> str | None:
+        """Name a process of somebody else. `is_ours` says that one of ours is on the GPU.
+
+        A container cannot trace pids, and may not list those of others, but it does see their memory.
+        """
         found = [one for one in gpus.processes_on(self.device) or [] if not one.get("name", "").startswith(DESKTOP)]
         untraced = [one for one in found if self.in_container or not one["lineage"]]
         others = [one for one in found if one not in untraced and os.getpid() not in one["lineage"]]
         if others:
             return f"{others[0].get('name') or 'a process'} (pid {others[0]['pid']})"
-        return "another process" if len(untraced) > own else None
+        used_mib = 0 if is_ours else optional(lambda: gpus.memory_of(self.device)[2] >> 20, 0)
+        return "another process" if len(untraced) > is_ours or used_mib > self.idle_mib + JOB_MIB else None
 
     def sample(self, stage: str, seconds: float) -> None:
         milliwatts = self._number("nvmlDeviceGetPowerUsage")

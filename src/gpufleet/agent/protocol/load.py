@@ -42,6 +42,8 @@ class Run(ScriptResult, total=False):
 
 class Reduction(Ranks, total=False):
     uuids: list[str]
+    taken: str
+    """Why the host turned out not to be idle."""
     transport: str | None
     """NCCL's name for its network, or gloo."""
     gpudirect: bool | None
@@ -74,6 +76,8 @@ class Sensors(TypedDict):
 class LoadedGpu(TypedDict):
     uuid: str
     capability: tuple[int, int]
+    used_mib: int
+    """While it was idle."""
     pci: str
     """As the kernel writes it."""
 
@@ -111,4 +115,5 @@ class Machine(TypedDict):
     """What the snapshot lacks, by UUID."""
     gbps: dict[str, float]
     """Of each network interface that tells."""
-    nvlinked: list[tuple[str, str]]
+    nvlinked: dict[str, dict[str, int]]
+    """How many NVLinks lead straight from a GPU to each other, by their UUIDs."""

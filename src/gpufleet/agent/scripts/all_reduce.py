@@ -42,7 +42,11 @@ def _timed(torch: Any, rank: int, size: int, device: str, most_bytes: int, windo
         torch.distributed.all_reduce(taken, torch.distributed.ReduceOp.MAX)
         return float(taken) / count
 
-    most = min(most_bytes, MOST_CPU_BYTES) if torch.empty(0, device=device).device.type == "cpu" else most_bytes
+    # Checking the sums takes several times the message's memory.
+    room = MOST_CPU_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 8
+    least = torch.tensor([float(min(most_bytes, room))], device=device)
+    torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+    most = float(least)
     length = FIRST_TIMED_BYTES
     while True:
         values = torch.zeros(length // 4, device=device)

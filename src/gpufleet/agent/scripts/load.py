@@ -108,7 +108,8 @@ class Products:
             return torch.matmul(left, right.t())
         if not self.made:
             self.one = torch.ones((), device=self.bench.device)
-        return torch._scaled_mm(left, right.t(), scale_a=self.one, scale_b=self.one, out_dtype=torch.bfloat16)
+        result = torch._scaled_mm(left, right.t(), scale_a=self.one, scale_b=self.one, out_dtype=torch.bfloat16)
+        return result[0] if isinstance(result, tuple) else result  # before torch 2.5, with its largest value
 
     def next(self) -> Any:
         self.last = self._product(self.inputs[self.made % 2], self.inputs[1 - self.made % 2])

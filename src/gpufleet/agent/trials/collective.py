@@ -12,8 +12,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
-from ..core.common import HostError
-from ..core.lease import caller_is_gone
+from ..core.common import HostError, Watch
 from ..probe.runtime import run_as_service
 from .compute import devices, only
 
@@ -50,6 +49,7 @@ def timed_pair(
     most_bytes: int,
     window: float,
     timeout: float,
+    watch: Watch = None,
 ) -> Reduction:
     """Take part in a timed all-reduce of two hosts, with a rank for each GPU, or else one on the CPU."""
     own = devices(uuids) or ["cpu"]
@@ -57,12 +57,7 @@ def timed_pair(
     arguments.update(first=0 if is_leader else len(own), size=2 * len(own), url=_url(*leader))
     # Between two hosts, only the ring's bus bandwidth is that of the adapters.
     env = {**env, **only(uuids), "NCCL_ALGO": "Ring"}
-
-    def go_on() -> None:
-        if caller_is_gone():
-            raise HostError("the control machine was lost")
-
-    return cast("Reduction", run_as_service(runtime, "all_reduce", arguments, timeout, env, go_on))
+    return cast("Reduction", run_as_service(runtime, "all_reduce", arguments, timeout, env, watch))
 
 
 def within_host(runtime: Interpreter, uuids: list[str], timeout: float) -> Ranks:

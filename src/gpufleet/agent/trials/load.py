@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from functools import partial
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ..core.common import HostError, Json, at_once
 from ..probe import kernel, nvml
 from ..probe.runtime import run_as_service
 from ..probe.sensors import Recorder
+from . import collective
 from .compute import devices, only
 from .load_monitor import Monitor
 
 if TYPE_CHECKING:
-    from ..protocol.load import BurnIn, LoadedGpu, Run
+    from ..protocol.load import BurnIn, LoadedGpu, Reduction, Run
     from ..protocol.results import Interpreter
 
 # The deadlines of the stages: for each GPU, for each pair, and beyond the minutes of the load.
@@ -22,6 +24,8 @@ ALONE_SECONDS, PAIR_SECONDS, START_SECONDS = 300, 15, 180
 NVML_SECONDS = 90
 FIRST_WITH = {"fp64": (0, 0), "fp32": (0, 0), "tf32": (8, 0), "fp16": (7, 0), "bf16": (8, 0), "fp8": (8, 9)}
 REDUCED_BYTES = 1 << 30
+# Without NVSwitch, CUDA lets a process join no more GPUs.
+MOST_PEERS = 8
 
 
 def window_for(seconds: float) -> float:
@@ -30,7 +34,15 @@ def window_for(seconds: float) -> float:
 
 
 def longest(gpus: int, seconds: float) -> float:
-    return gpus * (ALONE_SECONDS + gpus * PAIR_SECONDS) + (gpus + 3) * START_SECONDS + 2 * NVML_SECONDS + seconds
+    pairs = sum(START_SECONDS + len(places) ** 2 * PAIR_SECONDS for places in covering(gpus))
+    return gpus * ALONE_SECONDS + pairs + (gpus + 2) * START_SECONDS + 2 * NVML_SECONDS + seconds
+
+
+def covering(count: int) -> list[list[int]]:
+    """Return sets of GPUs, none too large for one process, among which is every pair."""
+    half = MOST_PEERS // 2
+    blocks = [list(range(start, min(count, start + half))) for start in range(0, count, half)]
+    return [one + other for one, other in combinations(blocks, 2)] or blocks
 
 
 def _dtypes(gpu: LoadedGpu) -> list[str]:
@@ -64,11 +76,20 @@ class Stages:
             found.update(self._run({uuid: partial(self._script, "load", [uuid], ALONE_SECONDS, **own)}, ALONE_SECONDS))
         return found
 
-    def pairs(self, uuids: list[str]) -> Any:
-        timeout = START_SECONDS + len(uuids) ** 2 * PAIR_SECONDS
+    def pairs(self, uuids: list[str]) -> Run:
         self.monitor.begin("copies between each pair of GPUs", "", uuids)
-        job = partial(self._script, "load", uuids, timeout, tests=["pairs"], dtypes=[])
-        return self._run({"": job}, timeout).get("", {})
+        tried: dict[tuple[int, int], Any] = {}
+        for places in covering(len(uuids)):
+            timeout = START_SECONDS + len(places) ** 2 * PAIR_SECONDS
+            job = partial(self._script, "load", [uuids[one] for one in places], timeout, tests=["pairs"], dtypes=[])
+            run = self._run({"": job}, timeout).get("", {})
+            for pair in run.get("pairs", []):
+                source, target = places[pair["source"]], places[pair["target"]]
+                if pair["fault"] or (source, target) not in tried:
+                    tried[source, target] = {**pair, "source": source, "target": target}
+            if error := run.get("error") or run.get("errors", {}).get("pairs"):
+                return {"pairs": list(tried.values()), "error": error}
+        return {"pairs": list(tried.values())}
 
     def reduction(self, uuids: list[str]) -> list[Any]:
         self.monitor.begin("an all-reduce within the host", "", uuids)
@@ -91,8 +112,8 @@ def _free_gpus(monitor: Monitor, gpus: list[LoadedGpu]) -> tuple[list[LoadedGpu]
 
     def recorders() -> dict[str, tuple[Recorder, str | None]]:
         nvml.call("nvmlInitWithFlags", 0)
-        made = {gpu["uuid"]: Recorder(gpu["uuid"]) for gpu in gpus}
-        return {uuid: (recorder, recorder.stranger(own=0)) for uuid, recorder in made.items()}
+        made = {gpu["uuid"]: Recorder(gpu["uuid"], gpu["used_mib"]) for gpu in gpus}
+        return {uuid: (recorder, recorder.stranger(is_ours=False)) for uuid, recorder in made.items()}
 
     found, errors = at_once({"": recorders}, NVML_SECONDS)
     if errors:
@@ -142,3 +163,29 @@ def burn_in(
         "sensors": at_once({uuid: one.summary for uuid, one in monitor.recorders.items()}, NVML_SECONDS)[0],
         "stopped": stopped,
     }
+
+
+def across(
+    runtime: Interpreter,
+    gpus: list[LoadedGpu],
+    leader: tuple[str, int],
+    is_leader: bool,
+    env: dict[str, str],
+    seconds: float,
+    timeout: float,
+) -> Reduction:
+    """Take part in a timed all-reduce of two hosts, unless another has taken one of the GPUs, or does meanwhile."""
+    monitor, uuids = Monitor(1, patience=timeout + NVML_SECONDS), [gpu["uuid"] for gpu in gpus]
+    taken = _free_gpus(monitor, gpus)[1] if gpus else {}
+    if taken:
+        return {"ranks": [], "taken": f"a GPU is in use by {next(iter(taken.values()))}"}
+    monitor.begin("an all-reduce between hosts", "", uuids)
+    window = window_for(seconds)
+    try:
+        return collective.timed_pair(
+            runtime, uuids, leader, is_leader, env, REDUCED_BYTES, window, timeout, monitor.go_on
+        )
+    except HostError:
+        if monitor.stopped:
+            return {"ranks": [], "taken": monitor.stopped}
+        raise

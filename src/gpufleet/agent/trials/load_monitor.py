@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 ADDRESS = "\0gpufleet-burn-in"
 CALL_SECONDS = 5
+# The driver may show a process of ours, and its memory, for a while after its end.
+REST_SECONDS = 10
 CREDENTIALS = struct.Struct("iII")
 
 
@@ -75,11 +77,11 @@ class Monitor:
             raise HostError(self.stopped)
 
     def _sample(self, uuid: str, recorder: Recorder) -> None:
-        seen = 0
+        seen, loaded_at = 0, None
         while not self.stopped:
             recorder.sample(self.stage if uuid in self.loaded else "", time.monotonic() - self.began)
-            # One of ours may be listed for a moment after its end.
-            stranger = recorder.stranger(own=1)
+            loaded_at = time.monotonic() if uuid in self.loaded else loaded_at
+            stranger = recorder.stranger(is_ours=loaded_at is not None and time.monotonic() - loaded_at < REST_SECONDS)
             seen = seen + 1 if stranger else 0
             if seen > 2:
                 self.stop(f"{stranger} began to use the GPU {uuid}")

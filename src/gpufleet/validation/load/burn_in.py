@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import islice
 
 from gpufleet.agent.core.common import HostError
@@ -10,6 +12,7 @@ from gpufleet.agent.protocol.load import Machine
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.model import HostPlan, Plan
+from gpufleet.plan.occupancy import Occupancy
 from gpufleet.snapshot.host import Snapshot
 from gpufleet.transport import leases
 from gpufleet.transport.remote import Remote, on_each
@@ -20,7 +23,7 @@ from gpufleet.validation.deep import torch_interpreter
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 from gpufleet.validation.load.gpus import load_gpus
-from gpufleet.validation.load.idle import why_not_joined
+from gpufleet.validation.load.idle import why_not_joined, why_not_loaded
 from gpufleet.validation.load.network import kind_of, load_network
 from gpufleet.validation.load.outcome import NETWORK, TESTS, HostLoad, Load, Omission
 from gpufleet.validation.load.rates import judge
@@ -45,11 +48,14 @@ def describe(remote: Remote, snapshot: Snapshot, timeout: float) -> Machine:
     return remote.call(machine.describe, 3 * timeout)(uuids, 2 * timeout)
 
 
+@dataclass(frozen=True)
 class BurnIn:
-    def __init__(
-        self, fleet: Fleet, remotes: Mapping[str, Remote], checks: Mapping[str, Check], timeout: float
-    ) -> None:
-        self.fleet, self.remotes, self.checks, self.timeout = fleet, remotes, checks, timeout
+    fleet: Fleet
+    remotes: Mapping[str, Remote]
+    checks: Mapping[str, Check]
+    timeout: float
+    with_peers: bool = False
+    """For one host, which then all-reduces with accepted hosts that were not asked for."""
 
     def _due(self, before: Validation, name: str, selected: Collection[str]) -> set[str]:
         wanted = {one for one in selected if self.checks[one].load} - set(self.fleet.hosts[name].settings.ignore_checks)
@@ -72,17 +78,18 @@ class BurnIn:
         return make_plan(self.fleet, {**snapshots, **fresh}), lost
 
     def _peers(self, host: HostPlan, snapshots: dict[str, Snapshot]) -> Iterator[HostPlan]:
-        """Yield and hold idle accepted hosts like it, those of its own groups first."""
+        """Yield and hold the idle accepted hosts of its group that are like it."""
         name, groups = host.host.name, self.fleet.collective_groups()
         names = [
             other
             for other, snapshot in snapshots.items()
-            if other != name and snapshot.acceptance and snapshot.acceptance.state == "accepted"
+            if other != name and groups[other] == groups[name]
+            if snapshot.acceptance and snapshot.acceptance.state == "accepted"
             if not any(one.pid for one in snapshot.services.values()) and not snapshot.state.refusal
             if NETWORK not in self.fleet.hosts[other].settings.ignore_checks
         ]
         plan, lost = self._again(names, snapshots)
-        for other in sorted(names, key=lambda other: groups[other] != groups[name]):
+        for other in names:
             peer = plan[other]
             is_free = (
                 other not in lost and peer.snapshot and not peer.snapshot.lease.holder and not why_not_joined(peer)
@@ -98,7 +105,11 @@ class BurnIn:
         def prepare(name: str) -> None:
             host = before.plan[name]
             assert host.snapshot
-            self._hold(host)
+            occupancy = Occupancy(host)
+            whys = {gpu.uuid: why_not_loaded(gpu, host, occupancy) for gpu in host.own_gpus if host.on_gpus}
+            loads[name].left_out = {uuid: why for uuid, why in whys.items() if why}
+            if not all(whys.values()):  # a host that only serves stays free for deploys
+                self._hold(host)
             loads[name].machine = describe(self.remotes[name], host.snapshot, self.timeout)
 
         able = [name for name in due if due[name] and torch_interpreter(before.plan[name])]
@@ -114,8 +125,13 @@ class BurnIn:
         for name in groups:
             silence = Omission(reason=lost[name].message, fix=lost[name].fix) if name in lost else None
             loads[name].no_pairs = silence or why_not_joined(plan[name])
+        refusals = on_each([name for name in groups if not loads[name].no_pairs], lambda name: self._hold(plan[name]))[
+            1
+        ]
+        for name, refusal in refusals.items():
+            loads[name].no_pairs = Omission(reason=refusal.message, fix=refusal.fix)
         idle = [(group, plan[name]) for name, group in groups.items() if not loads[name].no_pairs]
-        peers = list(islice(self._peers(idle[0][1], snapshots), PEERS)) if idle and len(loads) == 1 else []
+        peers = list(islice(self._peers(idle[0][1], snapshots), PEERS)) if idle and self.with_peers else []
         load_network([*idle, *((idle[0][0], peer) for peer in peers)], self.remotes, loads, self.timeout)
         if peers:
             leases.release(*(peer.host.name for peer in peers))
@@ -127,7 +143,9 @@ class BurnIn:
         before = run.validate(self.fleet, self.remotes, self.checks, hosts, selected, False, self.timeout)[1]
         plan = before.plan
         snapshots = {name: found for name in hosts if (found := plan[name].snapshot) and name not in before.unreachable}
-        loads = {name: HostLoad(minutes=minutes, xids=found.xids) for name, found in snapshots.items()} | earlier
+        loads = {name: earlier.get(name) or HostLoad(minutes=minutes, began=datetime.now(UTC)) for name in snapshots}
+        for name, found in snapshots.items():
+            loads[name].xids = found.xids
         due = {name: self._due(before, name, selected) for name in snapshots if name not in earlier}
         ready = self._prepare(before, due, loads)
         tests = {name: [test for check, test in TESTS.items() if check in due[name]] for name in ready}
@@ -147,7 +165,7 @@ class BurnIn:
         earlier: dict[str, HostLoad] | None = None,
         deep: bool = False,
     ) -> tuple[list[Finding], Validation]:
-        """Hosts whose values in `hosts` are equal all-reduce with each other, and a lone host with accepted peers.
+        """Hosts whose values in `hosts` are equal all-reduce with each other.
 
         Those in `earlier` are only judged again.
         """

@@ -12,13 +12,12 @@ from gpufleet.agent.protocol.load import BurnIn, LoadedGpu, Progress
 from gpufleet.agent.trials import load, load_monitor
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.model import HostPlan
-from gpufleet.plan.occupancy import Occupancy
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.platform import bus_address
 from gpufleet.text import printable
 from gpufleet.transport.remote import Remote, on_each
 from gpufleet.validation.deep import torch_interpreter
-from gpufleet.validation.load.idle import FREE_IT, why_not_loaded
+from gpufleet.validation.load.idle import FREE_IT
 from gpufleet.validation.load.outcome import HostLoad, Omission
 
 # A host that has not been asked for its progress for this long ends its load.
@@ -51,10 +50,8 @@ def _show(told: Mapping[str, Progress], seconds: float) -> None:
                 say(last := line)
 
 
-def _free_gpus(host: HostPlan, found: HostLoad) -> list[Gpu]:
-    occupancy = Occupancy(host)
-    found.left_out = {gpu.uuid: why for gpu in host.own_gpus if (why := why_not_loaded(gpu, host, occupancy))}
-    return [gpu for gpu in host.own_gpus if gpu.uuid not in found.left_out]
+def as_loaded(gpu: Gpu) -> LoadedGpu:
+    return {"uuid": gpu.uuid, "capability": gpu.capability, "used_mib": gpu.used_mib, "pci": bus_address(gpu.pci)}
 
 
 def load_gpus(
@@ -64,7 +61,10 @@ def load_gpus(
     loads: dict[str, HostLoad],
 ) -> None:
     """Run those tests on all hosts at once, and add what they find to `loads`."""
-    free = {name: gpus for name, host in hosts.items() if (gpus := _free_gpus(host, loads[name]))}
+    every = {
+        name: [gpu for gpu in host.own_gpus if gpu.uuid not in loads[name].left_out] for name, host in hosts.items()
+    }
+    free = {name: gpus for name, gpus in every.items() if gpus}
     if not free:
         return
     minutes = loads[next(iter(free))].minutes
@@ -76,9 +76,7 @@ def load_gpus(
         assert runtime
         for gpu in free[name]:
             alike[gpu.name].append(gpu.uuid)
-        gpus: list[LoadedGpu] = [
-            {"uuid": gpu.uuid, "capability": gpu.capability, "pci": bus_address(gpu.pci)} for gpu in free[name]
-        ]
+        gpus = list(map(as_loaded, free[name]))
         asking = gevent.spawn(_ask, remotes[name], interval / 2 if len(free) < 10 else interval, told)
         try:
             burn_in = remotes[name].call(load.burn_in, load.longest(len(gpus), seconds))
@@ -99,4 +97,4 @@ def load_gpus(
         for uuid, holder in result["taken"].items():
             loads[name].left_out[uuid] = Omission(reason=f"it is in use by {holder}", fix=FREE_IT)
     for name, failure in failures.items():
-        loads[name].no_gpus = Omission(reason=f"the burn-in did not end: {failure.message}", fix=failure.fix)
+        loads[name].no_gpus = Omission(reason=f"the burn-in failed: {failure.message}", fix=failure.fix)

@@ -1,6 +1,7 @@
 """What a burn-in has found, and what each rate was held against."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from gpufleet.agent.protocol.load import BurnIn, Machine
@@ -46,6 +47,7 @@ class HostLoad(Stored):
     """An unfinished onboarding keeps it on the host."""
 
     minutes: float
+    began: datetime | None = None
     machine: Machine | None = None
     xids: list[Xid] = []
     """Those from before it."""

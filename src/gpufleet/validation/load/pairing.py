@@ -39,8 +39,11 @@ class Standing:
         )
         limit = self.usual * (1 - min(self.warn_share, self.fail_share))
         self.slow_hosts = [name for name, rate in self.hosts.items() if rate <= limit]
-        slow = set(self.slow_hosts)
-        self.slow_links = [link for link, rate in self.links.items() if rate <= limit and slow.isdisjoint(link)]
+        # A slow host explains its slow links, but only one that never joins explains those that fail.
+        slow, broken = set(self.slow_hosts), {name for name, rate in self.hosts.items() if not rate}
+        self.slow_links = [
+            link for link, rate in self.links.items() if rate <= limit and (slow if rate else broken).isdisjoint(link)
+        ]
 
     def partners(self, name: str) -> list[str]:
         return [other for link in self.links if name in link for other in link if other != name]

@@ -10,10 +10,11 @@ from gpufleet.plan.model import HostPlan, Plan
 from gpufleet.snapshot.hardware import Gpu
 from gpufleet.snapshot.platform import fabric_ports
 from gpufleet.snapshot.records import Rate
+from gpufleet.validation.links import pcie_shortfall
 from gpufleet.validation.load import causes, floors
 from gpufleet.validation.load.outcome import BANDWIDTH, BURN, NETWORK, SPEED, TCP, Comparison, HostLoad, Load, Reference
 from gpufleet.validation.load.pairing import Standing
-from gpufleet.validation.topology import way_of_gpus
+from gpufleet.validation.topology import device_of, way_of_gpus
 
 ACROSS = "all_reduce_across"
 OF_THE_GPU_ALONE = ("matmul", "memory_copy")
@@ -43,7 +44,7 @@ def _like(name: str, gpus: tuple[Gpu, ...], host: HostPlan, load: HostLoad) -> s
     assert host.snapshot
     parts = sorted({_model(gpu) for gpu in gpus})
     if not name.startswith(OF_THE_GPU_ALONE):
-        system, nvlinked = (load.machine["system"], load.machine["nvlinked"]) if load.machine else ({}, [])
+        system, nvlinked = (load.machine["system"], load.machine["nvlinked"]) if load.machine else ({}, {})
         parts += [f"{len(gpus)} in {system.get('Model', '')}, {system.get('CPU', '')}"]
         parts += sorted({way_of_gpus(one, gpus[0], host.snapshot, nvlinked) for one in gpus[1:]})
         if host.host.settings.thresholds.pcie_lanes is not None:  # then the slots may differ by design
@@ -104,6 +105,17 @@ class Yardstick:
             text = f"the floor ({self.thresholds.floor_share:.0%} of {published.value:g} in {published.source})"
             yield Reference("floor", value, text, value, value * published.is_firm, published.source)
 
+    def _may_be_by_design(self, one: Comparison, siblings: list[float]) -> bool:
+        """A desktop's slots differ. A virtual machine may hide that half of its GPUs are on the other socket."""
+        is_over_nvlink = len(one.gpus) > 1 and all(gpu.on_nvswitch for gpu in one.gpus)
+        if one.rate.name.startswith(OF_THE_GPU_ALONE) or is_over_nvlink:
+            return False
+        lanes = [pcie_shortfall(gpu, self.host.own_gpus, self.thresholds.pcie_lanes) for gpu in one.gpus]
+        is_hidden = self.snapshot.platform.virtual and device_of(one.gpus[0], self.snapshot).numa_node is None
+        as_slow = sum(value <= (1 - self.thresholds.slow_warn_share) * max(siblings) for value in siblings)
+        is_one_of_many = as_slow > 0 and 3 * (as_slow + 1) > len(siblings) + 1
+        return any(short and not short.certain for short in lanes) or (is_hidden and is_one_of_many)
+
     def of_gpus(self, own: list[Comparison]) -> Iterator[Comparison]:
         """A rate is not among its own peers: of two GPUs, the slower would pull their median halfway down."""
         burn, shares = self.load.gpus, (self.thresholds.slow_warn_share, self.thresholds.slow_fail_share)
@@ -112,7 +124,10 @@ class Yardstick:
             siblings = [other.rate.value for other in own if other is not one and _key(other.rate) == _key(one.rate)]
             link = burn["sensors"][one.gpus[0].uuid]["generation"] if one.gpus[0].uuid in burn["sensors"] else None
             floor = self._floor(floors.published(one.rate.name, one.gpus, link[1] if link else None))
-            judged = replace(one, references=(*self._peers(one.rate, siblings, shares), *floor))
+            peers = self._peers(one.rate, siblings, shares)
+            if self._may_be_by_design(one, siblings):
+                peers = (peer if peer.kind == "last" else replace(peer, fail_below=0) for peer in peers)
+            judged = replace(one, references=(*peers, *floor))
             found = causes.of_gpu_rate(one.rate.name, one.gpus, self.snapshot, burn) if judged.worst else ()
             yield replace(judged, causes=tuple(found))
 
