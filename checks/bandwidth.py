@@ -88,5 +88,5 @@ def collectives_are_fast(host: Host) -> Iterator[Finding]:
         yield slow_finding(f"{subject} ({tried})", [comparison], FIX_HOST)
     else:
         sums = "with its best partner, " * any(pair.fault for pair in own)
-        yield well_finding([comparison], f"{sums}the sums are right: {tried}", load.is_simulated)
+        yield well_finding([comparison], f"{sums}the sums are right: {tried}")
     yield from _links(host, standing)

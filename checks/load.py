@@ -16,6 +16,7 @@ from gpufleet.validation.load.outcome import BANDWIDTH, BURN, MEMTEST, SPEED, TE
 from gpufleet.validation.load.wording import slow_finding, well_finding
 
 NEEDS = ["stack.packages", "driver.version", "driver.fabric-manager", "gpu.arch"]
+SIMULATED = "\nsimulated GPUs, so these are no rates of hardware"
 SOFTWARE_HEAT = 0x20
 # Our choice: a healthy link retries now and then, and ECC is there to correct.
 HARMLESS = {"corrected ECC errors": 0, "PCIe replays": 10, "NVLink errors": 100}
@@ -41,7 +42,9 @@ def _of_loaded(host: Host, judge: Judge) -> Iterator[Finding]:
         loaded = [gpu for gpu in gpus if load.gpus and gpu.uuid in load.gpus["uuids"]]
         judged = list(judge(host, load.gpus, loaded)) if load.gpus else []
         but = "apart from that, " * any(one.status in ("fail", "warn") for one in judged)
-        yield from (replace(one, message=but + one.message) if one.status == "pass" else one for one in judged)
+        for one in judged:
+            caveat = SIMULATED if load.is_simulated and one.measurements else ""
+            yield replace(one, message=but * (one.status == "pass") + one.message + caveat)
         others = defaultdict(list)
         for gpu in (gpu for gpu in gpus if gpu not in loaded):
             on_cpu = Omission(reason=gpu.error or "the host's stack does not use GPUs", is_expected=not gpu.error)
@@ -84,7 +87,7 @@ def _rates(host: Host, check_id: str, also: str) -> Iterator[Finding]:
             numbered(shared), its, "Reset the GPU, and run it again. If it stays slow, have it replaced."
         )
     if well := [one for one in own if not one.worst]:
-        yield well_finding(well, also, host.load.hosts[host.name].is_simulated)
+        yield well_finding(well, also)
 
 
 def _speed(host: Host, burn: BurnIn, gpus: list[Gpu]) -> Iterator[Finding]:

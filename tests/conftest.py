@@ -23,7 +23,6 @@ LONGEST = (
     ("lab/test_changes", "lab/test_faults", "lab/test_serving"),
     tuple(f"lab/test_{name}" for name in ("canary", "distributed", "embeddings", "live", "own_code", "secrets")),
     ("test_demo",),
-    ("lab/test_stacks",),
     ("lab/test_vllm", "lab/test_vllm_stacks", "lab/test_spans"),
     ("lab/test_rollouts",),
 )

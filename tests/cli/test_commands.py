@@ -65,6 +65,7 @@ def test_without_config_py_the_deploy_still_refuses(workspace):
         (("invoke", "logs", "--service", "fastchat-controler"), "Did you mean 'fastchat-controller'"),
         (("invoke", "burn-in", "--minutes", "nan"), "neither 0 nor a number from 0.01 to 1440"),
         (("gpufleet", "onboard", "@local", "--minutes", "1441"), "neither 0 nor"),
+        (("invoke", "burn-in", "--only", "host.disk"), "names no check of the burn-in"),
         (("invoke", "key"), "no such TorchServe"),
         (("invoke", "lock", "--stack", "cu13"), "Did you mean 'cu130'"),
         (("gpufleet", "validate", "--format", "xml"), "invalid choice"),

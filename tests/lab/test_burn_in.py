@@ -51,7 +51,9 @@ def site(tmp_path_factory, store):
     with lab(1) as (host,):
         site = Site(tmp_path_factory.mktemp("burn-in"), host, store)
         site.plant()
-        site.output = site.invoke("onboard", "h", *BRIEF).text
+        with site.running("gpufleet", "onboard", "h", *BRIEF, until="starting its services") as killed:
+            site.output = killed.seen
+        assert "it has passed the burn-in already" in site.invoke("onboard", "h", *BRIEF).text
         yield site
 
 
@@ -84,7 +86,7 @@ def test_planted_slowness_and_corruption_are_found_on_their_gpu_with_a_cause(sit
     (slow,) = (one for one in others if "GPU 1" in one)
     assert wrong.startswith("fail gpu.speed: GPU 0: matmul_fp64: 1 of 16384 entries of an exact product are not")
     assert slow.startswith("fail gpu.speed: GPU 1 is slow: matmul_fp8 is ")
-    assert slow.endswith("likely cause: the power limit of GPU 1 is lowered to 200 of 700 W")
+    assert "likely cause: the power limit of GPU 1 is lowered to 200 of 700 W\nsimulated GPUs" in slow
 
 
 def loading(site, minutes="5"):
@@ -132,3 +134,16 @@ def test_the_load_ends_by_itself(site, lost):
             eventually(lambda: "libtorch" in site.host.sh(f"cat /proc/{pid}/maps"))
             site.host.sh(f"kill -9 $(ps -o ppid= -p {pid})")
     eventually(lambda: site.host.sh(LOADS) == "0", 30)
+
+
+@pytest.mark.slow
+def test_the_load_ends_two_minutes_after_the_network_is_cut(site):
+    control = site.host.sh("echo $SSH_CONNECTION").split()[0]
+    with loading(site, "30"):
+        eventually(lambda: site.host.sh(LOADS) == "1")
+        port = site.host.sh(
+            "ss -Htn 'sport = 22' | awk '{print $5}' | grep -v \":$(echo $SSH_CLIENT | cut -d' ' -f2)$\""
+        )
+        with site.host.dropping(f"ip saddr {control} tcp sport {port.rpartition(':')[2]}"):
+            assert site.host.sh(f"sleep 60; {LOADS}") == "1"
+            eventually(lambda: site.host.sh(LOADS) == "0", 90)

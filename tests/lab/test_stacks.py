@@ -42,6 +42,7 @@ def site(request):
         yield site
 
 
+@pytest.mark.slow
 class TestCu117:
     stack = "cu117"
 

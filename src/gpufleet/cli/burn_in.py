@@ -2,6 +2,7 @@
 
 from gpufleet.cli.context import Context
 from gpufleet.cli.validate import examine, require_folder, show_findings
+from gpufleet.errors import UsageError
 from gpufleet.validation.acceptance import reasons_against
 from gpufleet.validation.load.burn_in import burn_in_checks
 from gpufleet.validation.load.outcome import TESTS
@@ -12,7 +13,10 @@ def burn_in(
     inventory: str, limit: str | None, minutes: float, only: str | None, format: str, output: str | None, timeout: int
 ) -> int:
     context = Context(inventory, limit)
-    selected = select_checks({name: context.checks[name] for name in burn_in_checks(context.checks)}, only)
+    selected = select_checks(context.checks, only) & burn_in_checks(context.checks)
+    if not any(context.checks[name].load for name in selected):
+        loads = ", ".join(name for name, check in context.checks.items() if check.load)
+        raise UsageError(f"--only {only!r} names no check of the burn-in\n  fix: Name any of {loads}.")
     require_folder(output)
     findings, validation = examine(context, selected, False, timeout, minutes)
     of_gpus = [one for one in findings if one.check in TESTS and one.status != "skip"]

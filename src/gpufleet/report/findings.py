@@ -32,8 +32,10 @@ def _skips(by_host: dict[str, list[Finding]]) -> Iterator[Row]:
         for finding in (finding for finding in found if finding.cause or finding.is_gap or idle):
             own_fault = finding.cause and finding.cause.host == host
             skipped[finding.message.removesuffix(f" of {host}") if own_fault else finding.message][finding.check] = None
+        gaps = {finding.message for finding in found if finding.is_gap}
         for reason, checks in skipped.items():
-            hosts[f"{', '.join(checks) if len(checks) < 5 else f'{len(checks)} checks'}: {reason}"].append(host)
+            named = ", ".join(checks) if len(checks) < 5 or reason in gaps else f"{len(checks)} checks"
+            hosts[f"{named}: {reason}"].append(host)
     return ((names, "skip", text) for text, names in hosts.items())
 
 

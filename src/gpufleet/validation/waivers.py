@@ -27,7 +27,9 @@ def waivers_of(host: FleetHost) -> Iterator[Waiver]:
     yield from (Waiver(check, "the inventory ignores it") for check in host.settings.ignore_checks)
     for key, value in host.settings.thresholds.model_dump(exclude_defaults=True, exclude=ORDERED).items():
         default = Thresholds.model_fields[key].default
-        yield Waiver(f"threshold {key}", f"the inventory sets {value}" + f", for {default}" * (default is not None))
+        yield Waiver(
+            f"threshold {key}", f"the inventory sets {value}" + f" in place of {default}" * (default is not None)
+        )
 
 
 def untested_gpus(host: HostPlan, load: Load | None) -> str | None:

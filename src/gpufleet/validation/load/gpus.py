@@ -86,7 +86,8 @@ def load_gpus(
             told.pop(name, None)
 
     count = sum(map(len, free.values()))
-    say(f"{host_ranges(list(free))}: timing {count} GPU{'s' * (count > 1)}, then {minutes:g} min under load")
+    then = f", then {minutes:g} min under load" * any("burn" in tests[name] for name in free)
+    say(f"{host_ranges(list(free))}: timing {count} GPU{'s' * (count > 1)}{then}")
     showing = gevent.spawn(_show, told, interval)
     try:
         results, failures = on_each(free, run)

@@ -8,7 +8,6 @@ from gpufleet.validation.load.outcome import VERDICTS, Comparison, figure
 
 NO_CAUSE = "no cause shows in what was read"
 NOTHING_TO_COMPARE = "nothing to compare with"
-SIMULATED = "simulated GPUs, so these are no rates of hardware"
 
 
 def slow_finding(subject: str, slow: Sequence[Comparison], fix: str) -> Finding:
@@ -30,7 +29,7 @@ def slow_finding(subject: str, slow: Sequence[Comparison], fix: str) -> Finding:
     )
 
 
-def well_finding(well: Sequence[Comparison], also: str, is_simulated: bool) -> Finding:
+def well_finding(well: Sequence[Comparison], also: str) -> Finding:
     by_name = defaultdict(list)
     for one in well:
         by_name[one.rate.name, one.unit].append(one.rate.value)
@@ -40,5 +39,5 @@ def well_finding(well: Sequence[Comparison], also: str, is_simulated: bool) -> F
     ]
     alone = list(dict.fromkeys(one.rate.name for one in well if not one.references))
     unjudged = NOTHING_TO_COMPARE + f" for {', '.join(alone)}" * any(one.references for one in well)
-    lines = [also, ", ".join(spans), *[unjudged] * bool(alone), *[SIMULATED] * is_simulated]
+    lines = [also, ", ".join(spans), *[unjudged] * bool(alone)]
     return ok("\n".join(lines), measurements=[one.measurement for one in well])
