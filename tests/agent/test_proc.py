@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpufleet.agent.core import processes
 from gpufleet.agent.core.disk import digest_of
+from gpufleet.agent.probe import kernel
 from gpufleet.agent.probe import snapshot as probe
 
 
@@ -16,5 +17,5 @@ def test_limits_are_read_and_those_of_an_ending_process_are_empty(monkeypatch):
 
 
 def test_a_host_without_cpuinfo_has_a_cpu_type(monkeypatch, tmp_path):
-    monkeypatch.setattr(probe, "open", lambda *_, **__: (tmp_path / "missing").open(), raising=False)
+    monkeypatch.setattr(kernel, "open", lambda *_, **__: (tmp_path / "missing").open(), raising=False)
     assert probe._cpu_type() == digest_of([])

@@ -1,6 +1,7 @@
 import pytest
 
 from gpufleet.snapshot.hardware import GpuProcess
+from gpufleet.validation.load.outcome import TESTS
 from tests.fakes import TORCHSERVE, WORKER, FakeFleet, driver, sized, tooling, unmanaged, workers
 
 
@@ -17,8 +18,8 @@ def test_a_healthy_gpu_host(fleet):
     statuses = {
         finding.check: finding.status for finding in fleet.findings(only="gpu,driver,toolkit,extensions", deep=True)
     }
-    assert statuses.pop("driver.fabric-manager") == "skip"
-    assert (len(statuses), set(statuses.values())) == (19, {"pass"})
+    assert {statuses.pop(check) for check in ("driver.fabric-manager", *TESTS)} == {"skip"}
+    assert (len(statuses), set(statuses.values())) == (20, {"pass"})
     assert fleet.said("gpu.compute") == "skip: the check runs only with --deep"
 
 

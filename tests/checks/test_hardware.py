@@ -61,6 +61,7 @@ def test_a_healthy_machine(examine):
         "gpu.health",
         "gpu.throttle",
         "gpu.links",
+        "gpu.uniform",
     }
     assert checks(found["pass"]) == {"host.reachable", *hardware}
 

@@ -94,8 +94,8 @@ def test_the_fleets_reports_show_waivers():
     findings = fleet.findings(only="gpu.health,gpu.count")
     html = page(findings, True, fleet.validation)
     assert (
-        "a, b gpu.health the inventory ignores it left out a, b threshold ecc_errors the inventory sets 5 in place of 0 "
-        "left out b its acceptance GPU 0 did not go through the burn-in Checks"
+        "a, b gpu.health the inventory ignores it left out a, b threshold ecc_errors the inventory sets 5 "
+        "in place of 0 left out b its acceptance GPU 0 did not go through the burn-in Checks"
     ) in words(html)
     assert html.count('<td class="waived"') == 2
     assert "a, b  SKIP     gpu.health: the inventory ignores it" in [
