@@ -147,3 +147,15 @@ def test_the_load_ends_two_minutes_after_the_network_is_cut(site):
         with site.host.dropping(f"ip saddr {control} tcp sport {port.rpartition(':')[2]}"):
             assert site.host.sh(f"sleep 60; {LOADS}") == "1"
             eventually(lambda: site.host.sh(LOADS) == "0", 90)
+
+
+@pytest.mark.slow
+def test_a_host_that_dies_under_load_is_refused_with_a_report(site):
+    site.plant()
+    with site.running("gpufleet", "onboard", "h", "--minutes", "5", until="timing 2 GPUs") as process:
+        eventually(lambda: site.host.sh(LOADS) == "1")
+        site.host.run("systemctl poweroff --force", status=None)
+        output = process.communicate(timeout=300)[0]
+    assert (process.returncode, site.report()["verdict"]) == (1, "REFUSED"), output
+    page = (site.workspace.path / "acceptance/h.html").read_text()
+    assert ("the host stopped answering during the burn-in" in page, "cores" in page) == (True, True)

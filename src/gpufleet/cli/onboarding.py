@@ -31,7 +31,7 @@ from gpufleet.validation.acceptance import basis_of, before_services, before_sta
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding, fail
 from gpufleet.validation.load.burn_in import BurnIn, burn_in_checks, describe
-from gpufleet.validation.load.outcome import HostLoad, Load
+from gpufleet.validation.load.outcome import BURN, HostLoad, Load
 from gpufleet.validation.waivers import NO_LOAD, untested_gpus
 
 
@@ -157,6 +157,9 @@ class Onboarding:
             self._take(burning.run({self.name: ""}, selected, minutes, earlier)[1], selected)
         self.load = self.validation.load
         self.record = self.record.model_copy(update={"load": None})
+        if self.name in self.validation.unreachable and self.load and self.name in self.load.hosts:
+            fix = "Read its BMC's event log, and check its power supplies and cooling."
+            raise self._refuse_for(BURN, "the host stopped answering during the burn-in", fix)
         self._go_on()
         own = self.load.hosts.get(self.name) if self.load else None
         self._note(state="checked", was_serving=self.was_serving, load=own and own.model_dump(mode="json"))
@@ -225,6 +228,8 @@ class Onboarding:
         except Refused:
             reasons = [{"check": one.check, "message": one.message} for one in reasons_against(self.all_findings)]
             started = self.record.state == "checked" and not self.was_serving
+            if self.load and self.name in self.validation.unreachable:
+                return  # its unfinished onboarding keeps it out, and the vendor needs the report
             self._note(state="refused", reasons=reasons)
             if started:
                 plan, remotes = self.validation.plan, self.context.remotes

@@ -125,10 +125,8 @@ class BurnIn:
         for name in groups:
             silence = Omission(reason=lost[name].message, fix=lost[name].fix) if name in lost else None
             loads[name].no_pairs = silence or why_not_joined(plan[name])
-        refusals = on_each([name for name in groups if not loads[name].no_pairs], lambda name: self._hold(plan[name]))[
-            1
-        ]
-        for name, refusal in refusals.items():
+        free = [name for name in groups if not loads[name].no_pairs]
+        for name, refusal in on_each(free, lambda name: self._hold(plan[name]))[1].items():
             loads[name].no_pairs = Omission(reason=refusal.message, fix=refusal.fix)
         idle = [(group, plan[name]) for name, group in groups.items() if not loads[name].no_pairs]
         peers = list(islice(self._peers(idle[0][1], snapshots), PEERS)) if idle and self.with_peers else []
