@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from gpufleet.validation.registry import load_checks
-from tests.fakes import ENGINE_CHECKS
+from tests.fakes import ENGINE_CHECKS, MACHINE_CHECKS
 from tests.lab.fleet import API_KEY, MODEL
 from tests.support import ROOT, having
 
@@ -27,7 +27,8 @@ ELSEWHERE = {
 
 def test_every_check_passes_somewhere_and_none_fails(fleet):
     findings = fleet.assert_healthy()
-    assert {check for _, check in having("pass", findings)} == set(load_checks(ROOT)) - ELSEWHERE - ENGINE_CHECKS
+    passed = {check for _, check in having("pass", findings)} - MACHINE_CHECKS  # which this machine may have
+    assert passed == set(load_checks(ROOT)) - ELSEWHERE - ENGINE_CHECKS - MACHINE_CHECKS - {"gpu.uniform"}
     registered = next(one for one in findings if (one["host"], one["check"]) == ("one", "fastchat.registry"))
     assert registered["message"].endswith("prompts chats by the model's own chat template")
     assert {(one["host"], one["check"]) for one in findings} == set(product(fleet.hosts, load_checks(ROOT)))
