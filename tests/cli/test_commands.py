@@ -47,6 +47,16 @@ def test_a_bad_inventory_exits_2_before_any_connection(workspace, words):
             server.accept()
 
 
+def test_a_burn_in_that_loads_nothing_says_so_and_fails_only_where_there_are_gpus(workspace, tmp_path):
+    workspace.write({"@local": {"managed": False, "device": "cpu"}})
+    words = ("invoke", "burn-in", "--only", "gpu.burn")
+    assert "no GPU and no link was put under load" in workspace.run(*words).stderr
+    build_driver(tmp_path)
+    workspace.write({"@local": {"managed": False}})
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "SIMNVML_FILE": str(DRIVER / "machines/l40s-cloud.txt")}
+    assert "not tested: the host has no torch" in workspace.run(*words, env=env, status=1).stdout
+
+
 def test_without_config_py_the_deploy_still_refuses(workspace):
     (workspace.path / "config.py").unlink()
     workspace.write({"@local": {"stak": "cu130"}})

@@ -1,5 +1,7 @@
 """burn-in."""
 
+import sys
+
 from gpufleet.cli.context import Context
 from gpufleet.cli.validate import examine, require_folder, show_findings
 from gpufleet.errors import UsageError
@@ -24,4 +26,6 @@ def burn_in(
     idled = minutes and not of_gpus and any(one.check in TESTS and one.is_gap and one.fix for one in findings)
     ok = not reasons_against(findings) and not idled
     show_findings(findings, ok, validation, format, output)
+    if not any(one.status != "skip" for one in findings if context.checks[one.check].load):
+        print("gpufleet: no GPU and no link was put under load", file=sys.stderr)
     return int(not ok)
