@@ -2,7 +2,7 @@
 
 from itertools import permutations
 
-from gpufleet.agent.trials.load import FIRST_WITH
+from gpufleet.agent.burn_in.stages import FIRST_WITH
 from gpufleet.validation.load.outcome import TESTS, HostLoad
 from gpufleet.validation.load.rates import judge
 from tests.fakes import FakeFleet, driver, tooling

@@ -25,7 +25,7 @@ protocol scripts
 core
 main probe
 trials
-actions
+actions burn_in
 """
 SOURCE = ROOT / "src/gpufleet"
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpufleet.agent.burn_in import monitor as load_monitor
 from gpufleet.agent.core.common import HostError, run
 from gpufleet.agent.probe.sensors import PLOTTED, _thinned
-from gpufleet.agent.trials import load_monitor
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from gpufleet.agent.trials.load import covering
+from gpufleet.agent.burn_in.stages import covering
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.snapshot.hardware import GpuProcess, Xid
 from gpufleet.snapshot.platform import PciDevice

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import gevent
 
+from gpufleet.agent.burn_in import monitor, stages
 from gpufleet.agent.core.common import PROGRESS_SECONDS, HostError
 from gpufleet.agent.protocol.load import BurnIn, LoadedGpu, Progress
-from gpufleet.agent.trials import load, load_monitor
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.model import HostPlan
 from gpufleet.snapshot.hardware import Gpu
@@ -32,7 +32,7 @@ def _ask(remote: Remote, seconds: float, told: dict[str, Progress]) -> None:
     while True:
         gevent.sleep(seconds)
         with suppress(HostError):  # the burn-in's own command finds out, and says why
-            if remote.is_up and (found := remote.call(load_monitor.progress, PROGRESS_SECONDS)()):
+            if remote.is_up and (found := remote.call(monitor.progress, PROGRESS_SECONDS)()):
                 told[remote.name] = found
 
 
@@ -79,7 +79,7 @@ def load_gpus(
         gpus = list(map(as_loaded, free[name]))
         asking = gevent.spawn(_ask, remotes[name], interval / 2 if len(free) < 10 else interval, told)
         try:
-            burn_in = remotes[name].call(load.burn_in, load.longest(len(gpus), seconds))
+            burn_in = remotes[name].call(stages.burn_in, stages.longest(len(gpus), seconds))
             return burn_in(runtime, gpus, list(alike.values()), tests[name], seconds, PATIENCE_SECONDS)
         finally:
             asking.kill()

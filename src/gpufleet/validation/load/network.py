@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from gpufleet.agent.burn_in import stages
 from gpufleet.agent.protocol.load import Reduction
-from gpufleet.agent.trials import load
 from gpufleet.plan.model import HostPlan
 from gpufleet.transport.remote import Remote, on_each
 from gpufleet.validation.deep import STAGES, free_ports, torch_interpreter
@@ -53,7 +53,7 @@ def _round(
         assert runtime and leader.ip
         seconds, gpus = 2 * timeout + TIMING_SECONDS, list(map(as_loaded, host.compute_gpus))
         meeting = leader.ip, free_ports([leader], 1)[0]
-        take_part = remotes[name].call(load.across, seconds + timeout + load.NVML_SECONDS)
+        take_part = remotes[name].call(stages.across, seconds + timeout + stages.NVML_SECONDS)
         return take_part(runtime, gpus, meeting, leader is host, host.collective_env, 60 * minutes, seconds)
 
     results, failures = on_each(leaders, join)

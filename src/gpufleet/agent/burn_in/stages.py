@@ -11,9 +11,9 @@ from ..core.common import HostError, Json, at_once
 from ..probe import kernel, nvml
 from ..probe.runtime import run_as_service
 from ..probe.sensors import Recorder
-from . import collective
-from .compute import devices, only
-from .load_monitor import Monitor
+from ..trials import collective
+from ..trials.compute import devices, only
+from .monitor import Monitor
 
 if TYPE_CHECKING:
     from ..protocol.load import BurnIn, LoadedGpu, Reduction, Run
