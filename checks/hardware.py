@@ -16,7 +16,7 @@ from gpufleet.plan.health import (
 )
 from gpufleet.snapshot.hardware import Gpu, Xid, numbered
 from gpufleet.validation import Finding, Host, Measurement, blocked, check, fail, ok, skip, unknown, warn
-from gpufleet.validation.gpus import SLOWDOWNS, examined_gpus, rest_of_gpus
+from gpufleet.validation.gpus import examined_gpus, rest_of_gpus, slowdowns_in
 from gpufleet.validation.links import Shortfall, fabric_shortfalls, nvlink_shortfall, pcie_shortfall
 
 
@@ -150,8 +150,7 @@ def gpus_run_at_speed(host: Host) -> Iterator[Finding]:
     )
     for gpu in slowed:
         bits = (gpu.throttle_bits or 0) & host.thresholds.throttle_bits
-        reasons = ", ".join(name for bit, name in SLOWDOWNS.items() if bits & bit) or hex(bits)
-        yield fail(f"GPU {gpu.index} is held back by {reasons}", fix)
+        yield fail(f"GPU {gpu.index} is held back by {slowdowns_in(bits)}", fix)
     yield from rest_of_gpus(host, ["throttle_bits"], slowed, "no hardware slowdown")
 
 

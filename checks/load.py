@@ -10,7 +10,7 @@ from gpufleet.snapshot.hardware import Gpu, numbered
 from gpufleet.validation import Finding, Host, Measurement, check, fail, ok, skip, unknown, warn
 from gpufleet.validation.deep import rank_fault
 from gpufleet.validation.findings import untested
-from gpufleet.validation.gpus import SLOWDOWNS, examined_gpus
+from gpufleet.validation.gpus import examined_gpus, slowdowns_in
 from gpufleet.validation.load.causes import COOLING, hottest
 from gpufleet.validation.load.outcome import BANDWIDTH, BURN, MEMTEST, SPEED, TESTS, Comparison, Omission
 from gpufleet.validation.load.wording import slow_finding, well_finding
@@ -176,7 +176,7 @@ def _strain(host: Host, gpu: Gpu, sensors: Sensors) -> Iterator[Finding]:
     """Reaching the power limit is what a GPU does under load."""
     bits = sensors["slowdowns"].get("together", 0) | sensors["slowdowns"].get("alone", 0)
     if held := bits & (host.thresholds.throttle_bits | SOFTWARE_HEAT):
-        reasons = ", ".join(name for bit, name in SLOWDOWNS.items() if held & bit) or hex(held)
+        reasons = slowdowns_in(held)
         heat = f", at up to {hottest(sensors)} °C" * bool(hottest(sensors))
         is_fault = held & host.thresholds.throttle_bits
         fix = "Check its cooling, its power cables and the power supply." if is_fault else COOLING

@@ -13,7 +13,7 @@ from gpufleet.agent.core.disk import digest_of, text_or_empty
 ID_FILE = "gpufleet-id"
 
 
-def _git(workspace: Path, *arguments: str) -> list[str]:
+def git(workspace: Path, *arguments: str) -> list[str]:
     with suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
             ["git", *arguments], cwd=workspace, capture_output=True, text=True, timeout=10
@@ -23,10 +23,10 @@ def _git(workspace: Path, *arguments: str) -> list[str]:
 
 def _origins(workspace: Path) -> Iterator[object]:
     yield [socket.gethostname(), str(workspace.resolve())]
-    for place in _git(workspace, "rev-parse", "--show-prefix") or [""]:
-        yield from ([commit, place] for commit in _git(workspace, "rev-list", "--max-parents=0", "HEAD", "--"))
+    for place in git(workspace, "rev-parse", "--show-prefix") or [""]:
+        yield from ([commit, place] for commit in git(workspace, "rev-list", "--max-parents=0", "HEAD", "--"))
         # A shallow clone has another first commit. The URL's end is the same over SSH and HTTPS.
-        for url in _git(workspace, "config", "remote.origin.url"):
+        for url in git(workspace, "config", "remote.origin.url"):
             yield [re.split("[/:]", url.removesuffix(".git"))[-2:], place]
 
 

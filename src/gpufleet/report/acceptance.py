@@ -1,9 +1,7 @@
 """The acceptance report of an onboarding, as JSON and as a page to print and sign."""
 
-import getpass
 import os
 import socket
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -14,9 +12,9 @@ from urllib.parse import quote
 
 from rich.text import Text
 
-from gpufleet.agent.core.common import HostError, run
 from gpufleet.agent.protocol.load import Machine
 from gpufleet.errors import UsageError
+from gpufleet.fleet.identity import git
 from gpufleet.plan.model import HostPlan
 from gpufleet.report.entries import tally
 from gpufleet.report.plots import HEIGHT, WIDTH, plots
@@ -24,6 +22,7 @@ from gpufleet.report.templates import render
 from gpufleet.report.terminal import as_json, show
 from gpufleet.resources import BUNDLED
 from gpufleet.snapshot.hardware import Gpu
+from gpufleet.transport.identity import user_name
 from gpufleet.validation.acceptance import reasons_against
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
@@ -35,18 +34,13 @@ EARLIER = "earlier"
 
 
 def _operator() -> str:
-    with suppress(KeyError, OSError):
-        return f"{os.environ.get('SUDO_USER') or getpass.getuser()}@{socket.gethostname()}"
-    return f"uid {os.getuid()}@{socket.gethostname()}"
+    return f"{os.environ.get('SUDO_USER') or user_name()}@{socket.gethostname()}"
 
 
 def _version() -> str:
     """A clone has one version number for many commits."""
-    with suppress(HostError):
-        if (BUNDLED / ".git").exists():
-            commit = run(["git", "-C", BUNDLED, "describe", "--always", "--dirty"], 10).split()[-1]
-            return f"{version('gpufleet')} ({commit})"
-    return version("gpufleet")
+    commit = git(BUNDLED, "describe", "--always", "--dirty") if (BUNDLED / ".git").exists() else []
+    return f"{version('gpufleet')} ({commit[0]})" if commit else version("gpufleet")
 
 
 def _rate(one: Comparison) -> dict[str, Any]:

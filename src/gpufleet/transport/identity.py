@@ -12,13 +12,16 @@ INHERITED = TOKEN_VARIABLE in os.environ
 TOKEN = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(8)
 
 
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid {os.getuid()}"
+
+
 @cache
 def identity(local: bool) -> dict[str, object]:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = f"uid {os.getuid()}"
-    who = f"{user}@{socket.gethostname()} (pid {os.getpid()})"
+    who = f"{user_name()}@{socket.gethostname()} (pid {os.getpid()})"
     # This process runs the workspace's code already, so a prefix in the workspace may rest on its owner.
     own = {"pid": os.getpid(), "senders": [os.stat(".").st_uid]} if local else {"pid": None}
     return {"token": TOKEN, "who": who, **own}

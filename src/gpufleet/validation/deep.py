@@ -50,10 +50,14 @@ def free_ports(hosts: list[HostPlan], wanted: int) -> list[int]:
     return list(islice((port for port in count(FIRST_PORT) if port not in busy), wanted))
 
 
-def rank_fault(gpus: list[Gpu], ranks: list[Rank]) -> str | None:
+def blame_order(rank: Rank) -> tuple[bool, int]:
     """A rank that has ended is the cause of the others' waiting. Else it is those that are furthest behind."""
+    return rank["stuck"], STAGES.index(rank["stage"])
+
+
+def rank_fault(gpus: list[Gpu], ranks: list[Rank]) -> str | None:
     failed = [(gpu, rank) for gpu, rank in zip(gpus, ranks, strict=True) if rank["fault"]]
     if not failed:
         return None
-    first = min((rank for _, rank in failed), key=lambda rank: (rank["stuck"], STAGES.index(rank["stage"])))
+    first = min((rank for _, rank in failed), key=blame_order)
     return f"{numbered([gpu for gpu, rank in failed if rank == first])}, at the {first['stage']}: {first['fault']}"

@@ -15,6 +15,10 @@ SLOWDOWNS = {
 }
 
 
+def slowdowns_in(bits: int) -> str:
+    return ", ".join(name for bit, name in SLOWDOWNS.items() if bits & bit) or hex(bits)
+
+
 def examined_gpus(host: Host) -> list[Gpu]:
     """Those of a host that uses GPUs, the broken ones too, but not a display GPU that no service uses."""
     return [] if host.settings.device == "cpu" else host.plan.own_gpus

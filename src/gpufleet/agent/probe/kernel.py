@@ -42,6 +42,10 @@ def address_of(device: Path) -> str | None:
     return name if ADDRESS.fullmatch(name) else None
 
 
+def os_release() -> dict[str, str]:
+    return dict(re.findall(r"""(?m)^(\w+)=["']?([^"'\n]*)""", text_or_empty("/etc/os-release")))
+
+
 def cpu_flags() -> list[str]:
     """The first CPU is enough, and there may be hundreds."""
     with suppress(FileNotFoundError), open("/proc/cpuinfo", errors="replace") as file:

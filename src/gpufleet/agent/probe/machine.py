@@ -43,7 +43,7 @@ def _cpu() -> str:
 
 
 def _system() -> dict[str, str]:
-    release = re.search(r'(?m)^PRETTY_NAME="?([^"\n]*)', text_or_empty("/etc/os-release"))
+    release = kernel.os_release().get("PRETTY_NAME", os.uname().sysname)
     return {
         "Model": _dmi("sys_vendor", "product_name"),
         "Serial number": _dmi("product_serial"),
@@ -52,7 +52,7 @@ def _system() -> dict[str, str]:
         "BIOS": _dmi("bios_vendor", "bios_version", "bios_date"),
         "CPU": _cpu(),
         "Memory": f"{kernel.memory()['total'] / 2**30:.0f} GiB",
-        "System": f"{release[1] if release else os.uname().sysname}, kernel {os.uname().release}",
+        "System": f"{release}, kernel {os.uname().release}",
     }
 
 

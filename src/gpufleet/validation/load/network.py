@@ -7,7 +7,7 @@ from gpufleet.agent.burn_in import stages
 from gpufleet.agent.protocol.load import Reduction
 from gpufleet.plan.model import HostPlan
 from gpufleet.transport.remote import Remote, on_each
-from gpufleet.validation.deep import STAGES, free_ports, torch_interpreter
+from gpufleet.validation.deep import blame_order, free_ports, torch_interpreter
 from gpufleet.validation.load.gpus import as_loaded, say
 from gpufleet.validation.load.idle import FREE_IT
 from gpufleet.validation.load.outcome import HostLoad, Omission, Pair
@@ -24,12 +24,8 @@ def kind_of(host: HostPlan) -> Hashable:
 
 
 def _pair(link: Link, number: int, results: Mapping[str, Reduction]) -> Pair:
-    """A rank that has ended is the cause of the others' waiting."""
     ranks = [(name, rank) for name in link for rank in results[name].get("ranks", [])]
-    failed = sorted(
-        ((name, rank) for name, rank in ranks if rank["fault"]),
-        key=lambda one: (one[1]["stuck"], STAGES.index(one[1]["stage"])),
-    )
+    failed = sorted(((name, rank) for name, rank in ranks if rank["fault"]), key=lambda one: blame_order(one[1]))
     faults = [f"on {name}: {error}" for name in link if (error := results[name].get("error"))]
     faults += [f"on {name}, at the {rank['stage']}: {rank['fault']}" for name, rank in failed]
     return Pair(

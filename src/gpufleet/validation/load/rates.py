@@ -1,7 +1,7 @@
 """Holding each rate against like GPUs in the host and the fleet, its own last acceptance, and a floor."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from statistics import median
 
@@ -25,6 +25,13 @@ Key = tuple[str, str, str]
 def _key(rate: Rate) -> Key:
     """Another torch brings other kernels. Another driver is no reason to be slower."""
     return rate.name, rate.like, rate.software.partition(",")[0]
+
+
+def _by_key(rates: Iterable[Rate]) -> dict[Key, list[Rate]]:
+    found = defaultdict(list)
+    for rate in rates:
+        found[_key(rate)].append(rate)
+    return found
 
 
 def _software(host: HostPlan, load: HostLoad) -> str:
@@ -119,9 +126,10 @@ class Yardstick:
     def of_gpus(self, own: list[Comparison]) -> Iterator[Comparison]:
         """A rate is not among its own peers: of two GPUs, the slower would pull their median halfway down."""
         burn, shares = self.load.gpus, (self.thresholds.slow_warn_share, self.thresholds.slow_fail_share)
+        alike = _by_key(one.rate for one in own)
         for one in own:
             assert burn
-            siblings = [other.rate.value for other in own if other is not one and _key(other.rate) == _key(one.rate)]
+            siblings = [rate.value for rate in alike[_key(one.rate)] if rate is not one.rate]
             link = burn["sensors"][one.gpus[0].uuid]["generation"] if one.gpus[0].uuid in burn["sensors"] else None
             floor = self._floor(floors.published(one.rate.name, one.gpus, link[1] if link else None))
             peers = self._peers(one.rate, siblings, shares)
@@ -161,11 +169,8 @@ def judge(minutes: float, loads: dict[str, HostLoad], plan: Plan, accepted: Mapp
     fleet: dict[Key, dict[str, float]] = defaultdict(dict)
     for rates in (accepted, {name: [one.rate for one in own] for name, own in measured.items()}):
         for name, own in rates.items():
-            values = defaultdict(list)
-            for rate in own:
-                values[_key(rate)].append(rate.value)
-            for key, alike in values.items():
-                fleet[key][name] = median(alike)
+            for key, alike in _by_key(own).items():
+                fleet[key][name] = median(rate.value for rate in alike)
     comparisons = {}
     for name, load in loads.items():
         yardstick = Yardstick(plan[name], load, accepted.get(name, []), fleet)

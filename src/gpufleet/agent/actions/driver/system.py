@@ -62,7 +62,7 @@ def last_install() -> DriverRecord | None:
 
 
 def examine() -> System:
-    release = dict(re.findall(r"""(?m)^(\w+)=["']?([^"'\n]*)""", read_text(Path("/etc/os-release")) or ""))
+    release = kernel.os_release()
     names = [release.get("ID", "linux"), *release.get("ID_LIKE", "").split()]
     bus = kernel.on_bus()
     gpus = {gpu: kernel.device_id(gpu) for gpu in kernel.gpus_on(bus)}
