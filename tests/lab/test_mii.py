@@ -46,6 +46,16 @@ class Engine:
 
 serve_inference(Engine(), config.port_number)
 """
+# Parts of `import torch` run under C++ that calls std::terminate for an exception. This import is all like them.
+UNDER_CPP = """
+import os, signal, subprocess, time
+subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+try:
+    signal.raise_signal(signal.{})
+    time.sleep(60)
+finally:
+    os.abort()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +102,14 @@ def test_its_children_stop_with_it(site, host):
     assert mii_processes(host) == []
     late = host.run(f"cd /tmp && sudo -u gpufleet env {start} 2", status=1).text
     assert "MII's ranks did not start within 2 s" in late
+    assert mii_processes(host) == []
+
+
+@pytest.mark.parametrize(("name", "status", "said"), [("SIGALRM", 1, "did not start"), ("SIGTERM", 0, "stopping")])
+def test_it_ends_cleanly_wherever_the_signal_finds_it(site, host, name, status, said):
+    host.write(f"/opt/{name}/mii.py", UNDER_CPP.format(name))
+    start = f"GPUFLEET_SERVICE=/tmp PYTHONPATH=/opt/{name} /opt/gpufleet/current/run python {FILES}/start_mii.py"
+    assert said in host.run(f"cd /tmp && sudo -u gpufleet env {start} {FILES}/mii.json 600", status=status).text
     assert mii_processes(host) == []
 
 

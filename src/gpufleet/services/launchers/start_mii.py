@@ -10,7 +10,7 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -48,11 +48,19 @@ def with_current_ids(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"device_map": {"localhost": replicas}, "hostfile": str(hostfile)}
 
 
-def serve(config: str, seconds: int) -> None:
-    def too_late(*_: object) -> None:
-        raise SystemExit(f"TimeoutError: MII's ranks did not start within {seconds} s (`start_timeout`)")
+def end(status: int, why: str) -> NoReturn:
+    """Signal handlers call this, and raise nothing: an exception inside torch's C++ aborts the process."""
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(OSError):
+        os.write(1, f"{why}\n".encode(errors="replace"))  # the signal may have come inside a print
+    stop_children()
+    os._exit(status)
 
-    signal.signal(signal.SIGALRM, too_late)
+
+def serve(config: str, seconds: int) -> None:
+    too_late = f"TimeoutError: MII's ranks did not start within {seconds} s (`start_timeout`)"
+    signal.signal(signal.SIGALRM, lambda *_: end(1, too_late))
     signal.alarm(seconds)
     import mii
 
@@ -64,20 +72,12 @@ def serve(config: str, seconds: int) -> None:
 
 def main() -> None:
     print("gpufleet: starting DeepSpeed-MII")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: end(0, "stopping"))
     stop_children()  # those of a launcher that was killed
-    status = 1
     try:
         serve(sys.argv[1], int(sys.argv[2]))
-    except SystemExit as stop:
-        status = int(bool(stop.code))
-        print(stop.code or "stopping")
-    except Exception:
-        traceback.print_exc()
-    for number in (signal.SIGALRM, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    stop_children()
-    os._exit(status)
+    except (Exception, SystemExit):
+        end(1, traceback.format_exc().rstrip())
 
 
 if __name__ == "__main__":
