@@ -25,6 +25,8 @@ LONGEST = (
     ("test_demo",),
     ("lab/test_vllm", "lab/test_vllm_stacks", "lab/test_spans"),
     ("lab/test_rollouts",),
+    # These mostly sleep. Left to the end, they would keep the cores idle.
+    ("checks/test_hardware", "services/test_span_member"),
 )
 LINES = {Path(__file__).parent / f"{name}.py": line for line, names in enumerate(LONGEST) for name in names}
 

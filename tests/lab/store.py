@@ -79,6 +79,16 @@ class Store:
             if on_gpus:
                 _rename_for_gpus(next(host.opt.glob("gpufleet/stacks/cu130-*")), load_locks(ROOT)["cu130"])
 
+    def add_stack_for_gpus(self, host):
+        """Beside the cu130 that it has for its CPU."""
+        (stack,) = self.prefix.glob("stacks/cu130-*")
+        draft = host.opt / "gpufleet/stacks/draft"
+        draft.mkdir()
+        run("cp", "-al", stack, draft, timeout=600)
+        folder = _rename_for_gpus(draft / stack.name, load_locks(ROOT)["cu130"])
+        folder.rename(draft.with_name(folder.name))
+        draft.rmdir()
+
     def _install_vllm(self, name):
         """For real, too. The host's cache starts as links to the bundle, which spares 4 GB of disk."""
         prefix = FOLDER / name
@@ -125,3 +135,4 @@ def _rename_for_gpus(folder, lock):
             write_text(path, path.read_text().replace(old, new), 0o755)
     record = json.loads((folder / "stack.json").read_text())
     write_text(folder / "stack.json", json.dumps(record | {"id": new, "build": build.to_json()}))
+    return folder

@@ -133,17 +133,6 @@ def test_a_serial_deploy_may_reach_a_worker_before_its_controller(fleet):
     fleet.assert_healthy()
 
 
-def test_root_can_use_supervisord_and_go_back(fleet):
-    with fleet.edited() as inventory:
-        inventory["one"]["service_manager"] = "supervisor"
-        fleet.workspace.write(inventory)
-        assert "under supervisor" in fleet.invoke("deploy", "--limit", "one").stdout
-        assert "w1" not in fleet.pids()
-        assert fleet.one.sh("ps -o user= -C python") == "gpufleet"
-    fleet.settle()
-    assert fleet.one.sh("pgrep supervisord", status=1) == ""
-
-
 def test_services_return_after_a_reboot(fleet):
     for host in (fleet.ctl, fleet.two):
         host.reboot()

@@ -90,6 +90,7 @@ def test_the_code_for_gpus_tells_right_from_wrong_on_cpu_devices(fleet):
     assert [tuple(fault["places"]) for fault in copies] == list(permutations(range(3), 2))
 
 
+@pytest.mark.slow
 def test_the_services_user_builds_an_extension_and_leaves_nothing(fleet):
     said = fleet.outcomes("--deep", "--limit", "one", "--only", "extensions.build")["one", "extensions.build"]
     assert said.startswith("pass: gpufleet built, loaded and ran an extension; cpu_adam is within")

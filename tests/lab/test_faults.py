@@ -78,6 +78,7 @@ def test_a_worker_killed_in_a_clients_stream(fleet):
         fleet.restart("w1")
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_the_validations_own_stream(fleet):
     watch = f"grep -qm1 worker_generate_stream <(timeout 100 journalctl -u gpufleet-w1 -n 0 -f) && {KILL_W1}"
     # A long prompt keeps the worker busy from the stream's start until the signal arrives.
@@ -92,6 +93,7 @@ def test_a_worker_killed_in_the_validations_own_stream(fleet):
     assert "does not finish a stream" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_model_that_answers_with_garbage(fleet):
     good = f"/opt/gpufleet/models/HuggingFaceTB--{MODEL}/{SMOLLM['revision']}/{MODEL}"
     bad = f"/srv/{MODEL}"

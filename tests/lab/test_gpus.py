@@ -100,9 +100,11 @@ def test_a_bundled_model_is_sized_before_it_is_sent(fleet, inventory):
 
 
 @pytest.fixture(scope="module")
-def seats(fleet, inventory):
+def seats(fleet, inventory, store, pytestconfig):
     """One instance with an ordinary model, and one with an ordinary and a parallel model. Both have GPUs 3-7."""
     simulate(fleet.one, NEW_DRIVER)
+    if not pytestconfig.getoption("--slow"):  # or the deploy installs it, which takes minutes
+        store.add_stack_for_gpus(fleet.one)
     fleet.one.sh("install -m 660 -g video /dev/null /dev/nvidiactl")
     models = fleet.workspace.path / "models"
     (models / "report.py").write_text(REPORTING_HANDLER)

@@ -73,6 +73,7 @@ def test_a_broken_worker_goes_back_and_loses_no_request(fleet):
     fleet.assert_healthy()
 
 
+@pytest.mark.slow
 def test_two_workers_on_one_host_take_turns_and_maintenance_drains_the_other_host(fleet):
     with fleet.edited() as inventory, no_request_is_lost(fleet):
         workers = inventory["one"]["fastchat_workers"]
@@ -98,7 +99,7 @@ def test_a_worker_joins_only_after_its_deep_checks(fleet):
         inventory["one"]["maintenance"] = True
         fleet.workspace.write(inventory)
         fleet.pyinfra("serve", "-y")
-    # A minute of compiling, which test_distributed.py has.
+    # A minute of compiling, which test_gpu_suite.py has.
     fleet.workspace.write(fleet.inventory | {"one": fleet.inventory["one"] | {"ignore_checks": ["extensions.build"]}})
     with fleet.running("gpufleet", "onboard", "one", until="running the deep checks") as process:
         assert "w1" not in [model.id for model in fleet.client().models.list()]

@@ -141,7 +141,7 @@ def test_a_failed_switch_leaves_the_old_peers_in_and_the_leaving_host_up(small):
     small.deploy()
 
 
-@pytest.mark.parametrize("mode", ["--serial", "--no-wait"])
+@pytest.mark.parametrize("mode", ["--serial", pytest.param("--no-wait", marks=pytest.mark.slow)])
 def test_pyinfras_other_modes_are_as_safe(small, mode):
     small.want("v2", broken=["a", "b", "c"])
     assert small.deploy(mode, status=1).count("It is rolled back") == 1
@@ -268,6 +268,17 @@ def test_maintenance_keeps_a_host_out_across_a_reboot(small):
     assert small.serving() == V1
 
 
+def test_root_can_use_supervisord_and_go_back(small):
+    host, unit = small.hosts["b"], "systemctl is-active gpufleet-fastchat-api"
+    small.want("v1", service_manager="supervisor")
+    assert "under supervisor" in small.invoke("deploy", "--limit", "b").stdout
+    assert host.sh(unit, status=None) != "active"
+    assert (host.sh("ps -o user= -C python"), small.serving()) == ("gpufleet", V1)
+    small.want("v1")
+    small.deploy("--limit", "b")
+    assert (host.sh("pgrep supervisord", status=1), host.sh(unit)) == ("", "active")
+
+
 def own_deploy(small, *lines, options=(), status=0):
     prelude = (
         "from pyinfra import host\nfrom pyinfra.operations import files, server\nfrom gpufleet.operations import *\n"
@@ -359,7 +370,7 @@ STEPS = [
 @pytest.mark.parametrize(
     ("victim", "steps"),
     [
-        ("the host's step too", ["installing Python", "starting fastchat-api"]),
+        ("the host's step too", ["starting fastchat-api"]),
         pytest.param("the deploy", STEPS, marks=pytest.mark.slow),
         pytest.param("the host's step too", STEPS, marks=pytest.mark.slow),
     ],
