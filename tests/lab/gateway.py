@@ -97,6 +97,7 @@ class Streams:
                 self.ended.wait(0.2)
             else:
                 self.whole += 1
+                self.ended.wait(0.4)  # or the replicas take the cores that the deploy needs
         client.connection.close()
 
     def wait_for(self, count):

@@ -126,6 +126,7 @@ def test_a_damaged_bundle_is_refused_and_bundle_fixes_it(fleet, bundle, tmp_path
     shutil.rmtree(own)
 
 
+@pytest.mark.slow
 def test_a_serial_deploy_may_reach_a_worker_before_its_controller(fleet):
     for host in fleet.hosts.values():
         host.sh("systemctl stop gpufleet-fastchat-controller gpufleet-w1", status=None)

@@ -35,7 +35,7 @@ def small(installed):
     [
         ("gpufleet.json state/host/history.json state/fastchat-api.json state/host/owner.json", False),
         ("current/release.json current/health.json state/host/firewall.json state/host/lock.json", False),
-        ("current/stack/stack.json", True),
+        pytest.param("current/stack/stack.json", True, marks=pytest.mark.slow),
     ],
 )
 def test_damaged_records_fail_host_state_and_repair_fixes_them(small, names, restarts):

@@ -205,7 +205,7 @@ def test_a_network_cut_in_mid_transfer(small):
         (DEPLOY, True),
         pytest.param(("gpufleet", "deploy"), True, marks=pytest.mark.slow),
         pytest.param(("invoke", "deploy"), False, marks=pytest.mark.slow),
-        (("invoke", "deploy"), True),
+        pytest.param(("invoke", "deploy"), True, marks=pytest.mark.slow),
     ],
 )
 def test_ctrl_c_exits_non_zero(small, command, whole_group):

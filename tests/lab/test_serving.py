@@ -170,6 +170,7 @@ def test_logs_go_only_to_the_journal_which_rotates_them(fleet):
         assert host.sh("find /opt/gpufleet/var -name '*.log'") == ""
 
 
+@pytest.mark.slow
 def test_a_deep_validation_imports_the_stack(fleet):
     findings = fleet.validate("--deep", "--limit", "one", "--only", "stack,extensions.abi,model")
     passed = {finding["check"] for finding in findings if finding["status"] == "pass"}
