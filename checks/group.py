@@ -7,6 +7,7 @@ from gpufleet.plan.model import HostPlan
 from gpufleet.validation import Finding, Group, check, skip, warn
 
 TRAITS = ("driver", "GPUs", "stack", "torch")
+KINDS_NAMED = 4
 
 
 def _traits(host: HostPlan) -> dict[str, str]:
@@ -28,8 +29,8 @@ def _traits(host: HostPlan) -> dict[str, str]:
 def hosts_are_alike(group: Group) -> Iterator[Finding]:
     """The host has the driver, the GPUs and the stack that most of its group have.
 
-    A difference is a warning, on the odd one out. Only the hosts that a validation examines are compared, and
-    unmanaged ones by their torch.
+    A difference is a warning, on the odd one out or, where no kind is the most common, on all. Only the hosts that a
+    validation examines are compared, and unmanaged ones by their torch.
     """
     traits = {host.name: _traits(host.plan) for host in group.hosts}
     differences: dict[str, dict[str, str]] = defaultdict(dict)
@@ -38,13 +39,15 @@ def hosts_are_alike(group: Group) -> Iterator[Finding]:
         values = {name: own[trait] for name, own in traits.items() if trait in own}
         if len(values) < 2:
             continue
-        usual, count = Counter(values.values()).most_common(1)[0]  # in a tie, the first host's
-        first = next(name for name in values if values[name] == usual)
-        others = f"{count} of {group.name} have" if count > 1 else f"{first} of {group.name} has"
+        (usual, count), *rest = ranked = Counter(values.values()).most_common()
+        kinds = ", ".join(value for value, _ in ranked[:KINDS_NAMED]) + ", ..." * bool(ranked[KINDS_NAMED:])
         for name, value in values.items():
             alone.pop(name, None)
-            if value != usual:
-                differences[name][trait] = f"the host has {trait} {value}, but {others} {usual}"
+            if rest and rest[0][1] == count:  # none is the odd one out
+                differences[name][trait] = f"the hosts of the group {group.name} differ in their {trait}: {kinds}"
+            elif value != usual:
+                others = f"{count} hosts of the group {group.name} have {usual}"
+                differences[name][trait] = f"the host has {trait} {value}, but {others}"
     for name, found in differences.items():
         fix = f"Bring its {' and '.join(found)} in line, or give it a group of its own."
         yield warn("; ".join(found.values()), fix).about(name)

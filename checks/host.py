@@ -7,6 +7,7 @@ from gpufleet.agent.core.common import mask_credentials
 from gpufleet.agent.core.drift import PROXY_VARIABLES
 from gpufleet.plan.refusals import port_problems
 from gpufleet.services.base import ANSWERS, PlannedService, Service
+from gpufleet.settings import is_wildcard
 from gpufleet.validation import Finding, Host, check, fail, ok, skip, unknown, warn
 
 
@@ -23,8 +24,10 @@ def address_is_its_own(host: Host) -> Iterator[Finding]:
     # Behind NAT, an unmanaged service may well be called at an address that is not the host's.
     if errors := [one.error for one in found.values() if one.error]:
         yield warn("; ".join(errors), fix="Unless it is behind NAT, give one that `ip address` shows on the host.")
-    elif found or host.plan.address:
-        yield ok(f"{', '.join(found) or host.plan.address} is its own")
+    elif own := [name for name in found if not is_wildcard(name)] or list(filter(None, [host.plan.address])):
+        yield ok(f"the host can listen on {', '.join(own)}")
+    elif found:
+        yield ok("the host can listen on all its addresses")
     else:
         yield ok("only loopback is used")
 

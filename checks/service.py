@@ -43,6 +43,18 @@ def _fault_of_follower(host: Host, service: PlannedService) -> Finding | None:
     return next(filter(None, (host.fault(one, "service.running") for one in followers)), None)
 
 
+def _why_withdrawn(host: Host, service: PlannedService) -> Finding:
+    out = f"{service.name} was taken out of traffic ({host.snapshot.withdrawn[service.name].reason})"
+    if service.name not in host.plan.unwell:
+        return fail(f"{out}, and its GPUs are well again", host.restart(service))
+    causes = (
+        host.fault(one.host, "gpu.health", "gpu.count", "driver.fabric-manager") for one in service.members or [service]
+    )
+    cause = next(filter(None, causes), None)
+    fix = "Mend the GPU. If it was replaced, deploy."
+    return blocked(cause) if cause else fail(f"{out}, and stays out: {host.plan.unwell[service.name]}", fix)
+
+
 @check(
     "service.running",
     reads_log=True,
@@ -53,10 +65,13 @@ def _fault_of_follower(host: Host, service: PlannedService) -> Finding | None:
 def is_up(host: Host, service: PlannedService) -> Iterator[Finding]:
     """The service is up, and not crash-looping.
 
-    A death in the last ten minutes is a warning.
+    A death in the last ten minutes is a warning. One that [healing](watch.md#healing) has stopped rests on the fault of
+    its GPU.
     """
     seen = host.snapshot.services.get(service.name)
-    if seen and seen.state == "stopped":
+    if service.name in host.snapshot.withdrawn:
+        yield _why_withdrawn(host, service)
+    elif seen and seen.state == "stopped":
         yield fail(f"{service.name} is stopped", fix=host.restart(service))
     elif down := _why_down(host, service):
         cause = host.fault(service, "stack.packages", "model.files", "host.memory", *service.spec.start_needs)

@@ -46,7 +46,10 @@ def _unmanaged_packages(host: Host) -> Finding:
         return fail(f"there is no program {host.settings.python}", fix="Correct python in the inventory.")
     if faults := [*_conflicts(environment), *_failed_imports(environment.proof)]:
         return fail("; ".join(faults[:5]), fix=f"Install matching versions with {host.settings.python} -m pip.")
-    return ok(f"the serving packages among its {len(environment.packages)} have what they require")
+    serving = sorted(SERVING_PACKAGES & {canonicalize_name(package.name) for package in environment.packages})
+    if not serving:
+        return ok(f"{host.settings.python} runs, and has no torch or other serving package")
+    return ok(f"the requirements of {', '.join(serving)} are met")
 
 
 def _absent(host: Host, planned: StackPlan) -> Finding:

@@ -16,7 +16,9 @@ fleet
 plan transport
 ansible
 inventory validation rollout
+survey
 operations report
+watch
 cli
 tasks __main__
 """

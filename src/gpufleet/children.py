@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 INTERRUPTED = 130
+# The task that a user typed. Hosts record it with each change, also of the deploys that the task starts.
+COMMAND_VARIABLE = "GPUFLEET_COMMAND"
 
 
 def call(argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> int:

@@ -27,7 +27,7 @@ def _words(command: Command, values: dict[str, Any]) -> list[str]:
         elif option.positional:
             words += ["--", str(value)]
         elif value is not None and value is not False:
-            words.append(f"--{option.name}" if option.default is False else f"--{option.name}={value}")
+            words.append(option.flag if option.default is False else f"{option.flag}={value}")
     return words
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from gpufleet.agent.probe import gpus, machine, nvml, sensors
+from gpufleet.agent.probe import gpus, machine, nvml, sensors, survey
 
 LAYOUTS = {
     nvml.PciInfo: pynvml.nvmlPciInfo_t,
     nvml.Memory: pynvml.c_nvmlMemory_t,
     nvml.MemoryV2: pynvml.c_nvmlMemory_v2_t,
+    nvml.Utilization: pynvml.c_nvmlUtilization_t,
     nvml.FabricInfo: pynvml.c_nvmlGpuFabricInfo_t,
     nvml.FabricInfoV2: pynvml.c_nvmlGpuFabricInfo_v2_t,
     nvml.FabricInfoV3: pynvml.c_nvmlGpuFabricInfo_v3_t,
@@ -42,7 +43,7 @@ def test_every_function_is_one_of_nvidias():
     def named_in(module):
         return set(re.findall(r'"(nvml(?:Init|System|Device|Error)\w+)"', Path(module.__file__).read_text()))
 
-    ours = set().union(*map(named_in, (gpus, machine, nvml, sensors)))
+    ours = set().union(*map(named_in, (gpus, machine, nvml, sensors, survey)))
     assert "nvmlDeviceGetTotalEccErrors" in ours
     assert ours - named_in(pynvml) == set()
 

@@ -30,7 +30,7 @@ NOT_READ = {"HostState.claim", "HostState.is_unclaimed", "Clock.ahead"}
 # Those that hosts store, and that may therefore have further keys.
 STORED = {
     *("Acceptance", "Build", "DriverRecord", "Firewall", "History", "HostToolkit", "Owner"),
-    *("Release", "ReleasedService", "MemoryLimit", "Placement", "Rate", "Replica"),
+    *("Release", "ReleasedService", "MemoryLimit", "Placement", "Rate", "Replica", "Withdrawal"),
 }
 
 

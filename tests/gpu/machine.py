@@ -73,6 +73,11 @@ class Machine:
         assert done.stdout, done.text
         return json.loads(done.stdout)["findings"]
 
+    def survey(self):
+        done = run(sys.executable, "-m", "gpufleet", "survey", "@local", "--format=json", cwd="/", status=None)
+        assert done.stdout, done.text
+        return json.loads(done.stdout)["hosts"]["@local"]
+
     def one_check(self, check, *options, **host):
         """Its findings as lines. The others are ignored, so they make no call and their failures hide nothing."""
         others = sorted(load_checks(ROOT).keys() - {check, "host.reachable"})

@@ -38,15 +38,20 @@ def test_a_process_is_traced_to_its_gpu(machine, note):
     with machine.holding(gpu, HELD_MIB) as held:
         snapshot, theirs = machine.snapshot(), smi.processes(gpu.uuid)
         beside = taken_mib(gpu, snapshot, held) - held["reserved"]
-        said = machine.one_check("gpu.ids", **as_worker(gpu, held))
+        said, surveyed = machine.one_check("gpu.ids", **as_worker(gpu, held)), machine.survey()
     note("a CUDA context with cuBLAS", f"{beside} MiB")
     assert 0 < beside < HEADROOM_MIB
     note("traced", "; ".join(said))
+    (environment,) = [one for one in surveyed["environments"] if held["pid"] in one["pids"]]
+    note("survey", f"{surveyed['gpus'][gpu.index]}; {environment}")
+    assert (environment["torch"], environment["suits"]) == (machine.torch()["version"], True)
     ours = {process.pid: process.mib for process in snapshot.driver.gpus[gpu.index].processes or []}
     if held["pid"] not in theirs | ours:  # as in most containers
         assert not [line for line in said if line.startswith("fail")]
         pytest.skip("the GPU's memory grew, but here not even nvidia-smi knows the process by its pid")
     assert said == [f"pass gpu.ids: held: pid {held['pid']} is on GPU {gpu.index}"]
+    holders = {one["pid"]: one["python"] for one in surveyed["gpus"][gpu.index]["processes"]}
+    assert holders[held["pid"]] == environment["python"]
     if theirs.get(held["pid"]):
         assert ours[held["pid"]] == pytest.approx(theirs[held["pid"]], abs=2)
 

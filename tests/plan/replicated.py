@@ -52,7 +52,9 @@ class Replicated(FakeFleet):
         return " ".join(f"{one.host}:{one.name}" for host in hosts for one in host.services)
 
     def shown(self, name, limit=None):
-        return host_document(self.plan(limit), name, limit or list(self.hosts), None, self.workspace)
+        return host_document(
+            self.plan(limit), name, limit or list(self.hosts), None, fleet_of(self.hosts, self.workspace)
+        )
 
     def refusal(self, name, limit=None):
         return "\n".join(f"{one['message']}\n{one['fix']}" for one in self.shown(name, limit)["problems"])

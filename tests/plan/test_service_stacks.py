@@ -311,7 +311,7 @@ def test_a_workspace_may_have_named_a_stack_of_its_own_tools(tmp_path):
 
 def test_plan_shows_each_stack_and_counts_shared_packages_once():
     plan = plan_of({"serve": [CONTROLLER, worker()]}, driver=gpus((8, 0), version="550.54.15"))
-    document = host_document({"h": plan}, "h", ["h"], None, ROOT)
+    document = host_document({"h": plan}, "h", ["h"], None, fleet_of({"h": plan.host.data}))
     assert (document["stack"], document["device"]) == (None, "cuda")
     assert [service["stack"] for service in document["services"]] == [LIGHT, "cu128"]
     text = "\n".join(map(str, plan_text({"h": document})))

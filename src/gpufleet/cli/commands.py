@@ -1,6 +1,7 @@
 """Every command and its options, as data. The gpufleet parser and the invoke tasks are both made from this."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 DEFAULT_INVENTORY = "inventory/gpu.py"
 
@@ -14,6 +15,14 @@ class Option:
     positional: bool = False
     several: bool = False
     """Any number of arguments. Under invoke, which has no such thing, it is a flag that may be repeated."""
+    kind: Literal["count", "port", "minutes", "seconds", "share"] | None = None
+    """What its value must be, where its default does not tell."""
+    short: str = ""
+    """Its letter, for the gpufleet command."""
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -32,14 +41,44 @@ TIMEOUT = Option("timeout", "the seconds that each host has to answer", 30)
 OUTPUT = Option("output", "write it to this file")
 REPORT = Option("format", "text for people, or a report", "text", ("text", "json", "junit", "prometheus", "html"))
 ONLY = Option("only", "check ids or prefixes, separated by commas")
-MINUTES = Option("minutes", "how long all GPUs are under load together; 0 waives the burn-in", 10.0)
+MINUTES = Option("minutes", "how long all GPUs are under load together; 0 waives the burn-in", 10.0, kind="minutes")
 SERVICE = Option("service", "only the service of this name")
 
+VERBOSE = Option("verbose", "list the checks that pass too", False)
+DIFF = Option("diff", "show each service's old and new settings", False)
+
 COMMANDS = (
+    Command(
+        "survey",
+        "Show what hosts are, who uses their GPUs, and what is wrong. It needs no workspace.",
+        (
+            Option(
+                "host",
+                "as ssh takes it, a range such as 'gpu-[01-08]', or @local (default: the inventory's)",
+                several=True,
+            ),
+            *HOSTS,
+            Option("format", "text for people, json or html", "text", ("text", "json", "html")),
+            OUTPUT,
+            Option("write_inventory", "also write an inventory of these hosts to this new file"),
+            Option("sudo", "look as root, which sees all users and the kernel log", False),
+            Option("ssh_config", "ssh's configuration file", short="F"),
+            Option("identity", "ssh's private key", short="i"),
+            Option("login", "the user to log in as", short="l"),
+            Option("port", "ssh's port", kind="port", short="p"),
+            TIMEOUT,
+        ),
+        read_only=True,
+    ),
     Command("demo", "Deploy and validate this machine, and show how to call it.", (INVENTORY,)),
     Command("down", "Stop this machine's services.", (INVENTORY,)),
-    Command("plan", "Show what a deploy would do, and why.", (*HOSTS, FORMAT, TIMEOUT), read_only=True),
-    Command("deploy", "Run deploys/serve.py without a prompt, then validate.", HOSTS),
+    Command(
+        "plan",
+        "Show what a deploy would do, and why.",
+        (*HOSTS, FORMAT, TIMEOUT, DIFF, Option("strict", "exit 1 if anything would stop a deploy", False)),
+        read_only=True,
+    ),
+    Command("deploy", "Run deploys/serve.py without a prompt, then validate.", (*HOSTS, DIFF)),
     Command("rollback", "Undo the last deploy: go back to the previous release.", HOSTS),
     Command(
         "onboard",
@@ -73,7 +112,32 @@ COMMANDS = (
             REPORT,
             OUTPUT,
             TIMEOUT,
+            VERBOSE,
         ),
+    ),
+    Command(
+        "watch",
+        "Validate again and again, and post each fault that appears or clears to GPUFLEET_WEBHOOK.",
+        (
+            *HOSTS,
+            Option("interval", "the seconds from one round's start to the next", 60.0, kind="seconds"),
+            Option("rounds", "end after this many", kind="count"),
+            Option("heal", "take replicas on faulty GPUs out of traffic and back, and apply the safe repairs", False),
+            Option(
+                "max_out", "with --heal: the most hosts with a replica out, as a number or a share", "25%", kind="share"
+            ),
+            Option("port", "serve /metrics and the HTML report on this port", kind="port"),
+            Option("listen", "with --port: the address to serve on", "127.0.0.1"),
+            Option("database", "its SQLite file (default: one for each inventory, in .gpufleet-watch/)"),
+            Option("max_mb", "the size at which that file loses its oldest rounds", 256),
+            TIMEOUT,
+        ),
+    ),
+    Command(
+        "history",
+        "List who changed what on which host, and with what result.",
+        (*HOSTS, Option("lines", "how many of the latest changes", 50), FORMAT, TIMEOUT),
+        read_only=True,
     ),
     Command(
         "diagnose",
@@ -100,8 +164,19 @@ COMMANDS = (
     Command(
         "logs",
         "Show the end of the services' logs.",
-        (*HOSTS, SERVICE, Option("lines", "how many lines of each", 50)),
+        (
+            *HOSTS,
+            SERVICE,
+            Option("lines", "how many lines of each", 50),
+            Option("follow", "go on showing new lines until Ctrl-C", False, short="f"),
+            Option("heartbeats", "also show heartbeats and health checks that went well", False),
+        ),
         read_only=True,
+    ),
+    Command(
+        "prune",
+        "List the caches and models that no kept release needs, and free them with --yes.",
+        (*HOSTS, Option("yes", "delete them", False), TIMEOUT),
     ),
     Command("restart", "Drain and restart services, and wait until they answer.", (*HOSTS, SERVICE)),
     Command(

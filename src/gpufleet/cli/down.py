@@ -13,7 +13,7 @@ def down(inventory: str) -> int:
     snapshot = plan[LOCAL].snapshot
     if snapshot and (snapshot.installed or snapshot.state.refusal):
         leases.hold(context.remotes[LOCAL], snapshot)
-        context.remotes[LOCAL].run(lifecycle.stop_all, STOP_SECONDS)(layout=snapshot.layout)
+        context.remotes[LOCAL].run(lifecycle.down, STOP_SECONDS)(layout=snapshot.layout)
         print(f"Stopped. The stack and the models stay in {snapshot.layout.prefix}; deploys/remove.py deletes them.")
     elif snapshot:
         print("Nothing is deployed on this machine.")

@@ -9,9 +9,9 @@ from gpufleet.errors import UsageError
 from gpufleet.fleet.identity import ID_FILE
 from gpufleet.resources import BUNDLED
 
-WORKSPACE_FILES = ("config.py", "tasks.py", "deploys/*.py", "inventory/*.py", "models/*.py")
+WORKSPACE_FILES = ("config.py", "tasks.py", "deploys/*.py", "inventory/*.py", "models/*.py", "monitoring/*.yml")
 ID_NOTE = "# Hosts know this workspace, and its clones, by this id. Commit it.\n"
-GITIGNORE = "/.gpufleet/\n/.gpufleet-counters.json\n/bundle/\n__pycache__/\n"
+GITIGNORE = "/.gpufleet/\n/.gpufleet-counters.json\n/.gpufleet-watch/\n/bundle/\n__pycache__/\n"
 
 
 def init(directory: str) -> int:

@@ -6,11 +6,12 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpufleet.agent.core.common import HostError
-from gpufleet.children import INTERRUPTED
-from gpufleet.cli.commands import COMMANDS, INVENTORY, MINUTES, Command, Option
+from gpufleet.children import COMMAND_VARIABLE, INTERRUPTED
+from gpufleet.cli.commands import COMMANDS, INVENTORY, Command, Option
 from gpufleet.cli.loading import load
 from gpufleet.errors import UsageError
 from gpufleet.text import printable
@@ -28,19 +29,47 @@ def _minutes(text: str) -> float:
     return float(text)
 
 
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and float(text) <= 86400):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+    return float(text)
+
+
+def _share(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,6}|([0-9]{1,2}|100)%", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of hosts nor a share such as 25%")
+    return text
+
+
+KINDS: dict[str, Callable[[str], object]] = {
+    "count": _positive,
+    "port": _port,
+    "minutes": _minutes,
+    "seconds": _seconds,
+    "share": _share,
+}
+
+
 def _add(parser: argparse.ArgumentParser, option: Option) -> None:
+    flags = [f"-{option.short}", option.flag] if option.short else [option.flag]
     if option.several:
         parser.add_argument(option.name, nargs="*", help=option.help)
         parser.add_argument(f"--{option.name}", dest="further", action="append", default=[], help=argparse.SUPPRESS)
     elif option.positional:
         parser.add_argument(option.name, help=option.help)
     elif option.default is False:
-        parser.add_argument(f"--{option.name}", action="store_true", help=option.help)
+        parser.add_argument(*flags, action="store_true", help=option.help)
     else:
         parser.add_argument(
-            f"--{option.name}",
+            *flags,
             default=option.default,
-            type=_positive if isinstance(option.default, int) else _minutes if option is MINUTES else str,
+            type=KINDS[option.kind] if option.kind else _positive if isinstance(option.default, int) else str,
             choices=option.choices,
             help=option.help + (" (default: %(default)s)" if option.default else ""),
         )
@@ -60,6 +89,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _run(command: Command, options: dict[str, Any]) -> int:
     for option in (option for option in command.options if option.several):
         options[option.name] += options.pop("further")
+    os.environ[COMMAND_VARIABLE] = command.name
     reads_inventory = INVENTORY in command.options and options.get("host", True) is not None  # diagnose: with --host
     try:
         return int(load(command, reads_inventory)(**options))

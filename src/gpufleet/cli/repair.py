@@ -2,16 +2,19 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
 from gpufleet.agent.actions import build_locks, stack
 from gpufleet.agent.actions.repair import fix_records
+from gpufleet.agent.core import audit
+from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context, report
 from gpufleet.cli.deploy import run_deploy
 from gpufleet.cli.rolling import restarts, roll
 from gpufleet.cli.validate import examine, show_validation
+from gpufleet.plan.model import Plan
 from gpufleet.plan.spans import with_partners
 from gpufleet.report.terminal import hanging, show
 from gpufleet.resources import BUNDLED
@@ -57,12 +60,28 @@ def _prepare(context: Context, host: HostRepairs) -> None:
                 printable(f"{name}: removed {path}. Any program of your own that waited for it needs a restart."),
                 file=sys.stderr,
             )
+            if snapshot and snapshot.installed:
+                context.remotes[name].call(audit.note, STEP_SECONDS)(snapshot.layout, f"remove the stale lock {path}")
     for planned, with_ops in host.rebuilds.items():
         installed, wheel = host.plan.installed(planned), planned.wheel if with_ops else None
         if snapshot and installed:
             context.remotes[name].call(stack.invalidate, STEP_SECONDS)(snapshot.layout, installed.id, wheel)
         if wheel:
             KeptWheels(context.workspace).invalidate(wheel)
+
+
+def apply_repairs(context: Context, plan: Plan, repairs: Mapping[str, HostRepairs]) -> tuple[int, dict[str, HostError]]:
+    """Return the exit status of the deploy that restores files, and the failures by host."""
+    prepared, failures = on_each(repairs, lambda name: _prepare(context, repairs[name]))
+    deploying = with_partners(plan, [name for name in prepared if repairs[name].deploying])
+    # The built-in deploy, since a workspace's own may do more than repair.
+    status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
+    if status and len(deploying) == 1:
+        failures[deploying[0]] = HostError(
+            "its files were not restored", f"See why: invoke history --limit {deploying[0]}"
+        )
+    wedged = {name: repairs[name].restarts for name in prepared if repairs[name].restarts}
+    return status, failures | roll(context, plan, restarts(context, plan, wedged), one_change=False)
 
 
 def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: int) -> int:
@@ -77,12 +96,7 @@ def repair(inventory: str, limit: str | None, yes: bool, deep: bool, timeout: in
     if not yes or not due:
         return int(any(host.steps or host.left for host in repairs.values()))
 
-    prepared, failures = on_each(due, lambda name: _prepare(context, repairs[name]))
-    deploying = with_partners(validation.plan, [name for name in prepared if repairs[name].deploying])
-    # The built-in deploy, since a workspace's own may do more than repair.
-    status = run_deploy(context, BUNDLED / "deploys/serve.py", deploying) if deploying else 0
-    wedged = {name: repairs[name].restarts for name in prepared if repairs[name].restarts}
-    failures |= roll(context, validation.plan, restarts(context, validation.plan, wedged), one_change=False)
-    status = report(failures) or status
+    status, failures = apply_repairs(context, validation.plan, {name: repairs[name] for name in due})
+    status = max(report(failures), status)
     print(flush=True)
     return show_validation(context, deep=deep, timeout=timeout) or status

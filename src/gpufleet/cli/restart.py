@@ -14,6 +14,11 @@ def restart(inventory: str, limit: str | None, service: str | None) -> int:
     for name, services in found.items():
         if (snapshot := plan[name].snapshot) and snapshot.quarantined and not is_in_service(snapshot):
             failures[name] = HostError("the host has not passed its onboarding", f"invoke onboard {name}")
-        else:
-            due[name] = [one.name for one in services]
+            continue
+        if out := [
+            f"{one.name} stays out of traffic: {why}" for one in services if (why := plan[name].unwell.get(one.name))
+        ]:
+            failures[name] = HostError("; ".join(out), f"See how to mend it: invoke validate --limit {name}")
+        if names := [one.name for one in services if one.name not in plan[name].unwell]:
+            due[name] = names
     return report(failures | roll(context, plan, restarts(context, plan, due)))

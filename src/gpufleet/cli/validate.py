@@ -22,6 +22,7 @@ from gpufleet.validation.registry import select_checks
 
 # Of the burn-in that --deep runs for a check which --only names in full.
 DEEP_MINUTES = 1
+HOSTS_WITH_RATES = 3
 
 
 def examine(
@@ -52,9 +53,14 @@ def show_findings(
     output: str | None,
     strict: bool = False,
     with_urls: bool = False,
+    verbose: bool = False,
 ) -> None:
+    # A burn-in is run for its rates, which are in its passes.
+    is_small = len({one.host for one in findings}) <= HOSTS_WITH_RATES
+    passes = [name for name, check in validation.checks.items() if verbose or (check.load and is_small)]
+    urls = list(urls_to_hand_out(validation.plan if with_urls else {}))
     reports: dict[str, Callable[[], Iterable[Text]]] = {
-        "text": lambda: [*findings_text(findings, ok), *urls_to_hand_out(validation.plan if with_urls else {})],
+        "text": lambda: [*urls * (not ok), *findings_text(findings, ok, passes), *urls * ok],
         "json": lambda: as_json(findings_document(findings, ok)),
         "junit": lambda: [Text(junit(findings, strict))],
         "prometheus": lambda: [Text(prometheus(findings, ok))],
@@ -72,6 +78,7 @@ def show_validation(
     output: str | None = None,
     timeout: float = PROBE_SECONDS,
     with_urls: bool = False,
+    verbose: bool = False,
 ) -> int:
     selected = select_checks(context.checks, only)
     require_folder(output)
@@ -79,7 +86,7 @@ def show_validation(
     is_loaded = deep and any(context.checks[name].load for name in named & selected)
     findings, validation = examine(context, selected, deep, timeout, DEEP_MINUTES if is_loaded else None)
     ok = all_well(findings, strict)
-    show_findings(findings, ok, validation, format, output, strict, with_urls)
+    show_findings(findings, ok, validation, format, output, strict, with_urls, verbose)
     return int(not ok)
 
 
@@ -92,5 +99,6 @@ def validate(
     format: str,
     output: str | None,
     timeout: int,
+    verbose: bool = False,
 ) -> int:
-    return show_validation(Context(inventory, limit), only, deep, strict, format, output, timeout)
+    return show_validation(Context(inventory, limit), only, deep, strict, format, output, timeout, verbose=verbose)

@@ -8,6 +8,7 @@ from gpufleet.agent.actions import release, repair
 from gpufleet.agent.core.common import HostError
 from gpufleet.operations.operation import Step, Work, warn
 from gpufleet.operations.pyinfra_adapter import switches_of
+from gpufleet.plan.diff import host_diff
 from gpufleet.plan.refusals import left_out, switch_refusals
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
@@ -19,6 +20,7 @@ from gpufleet.rollout.readiness import wait_until_ready
 from gpufleet.rollout.snapshots import PATIENT_SECONDS
 from gpufleet.services.base import of_kind
 from gpufleet.services.gateway import Gateway
+from gpufleet.text import printable
 from gpufleet.transport.compat import GlobalArguments, Outcome
 
 
@@ -110,6 +112,8 @@ def switch_release(**arguments: Unpack[GlobalArguments]) -> Outcome:
     """Move the hosts to their planned releases: a canary first, then batches. One that does not come up goes back."""
     step = Step("Switch the release", arguments)
     _settle_records(step)
+    for line in host_diff(step.changes) if step.is_examined and step.host.state.config.DIFF else ():
+        step.remote.log(printable(line))
     # pyinfra knows an operation by its line. On a line of its own, the drain would come before the others' installs.
     return switches_of(step.host.state).add(step, lambda: step.add(_switch, if_leaving=_take_out))
 
@@ -121,8 +125,9 @@ def wait_for_services(**arguments: Unpack[GlobalArguments]) -> Outcome:
 
     def wait() -> None:
         for name in switches_of(step.host.state).ready_to_wait(deploy.plan, step.name):
-            wait_until_ready(deploy.remotes, deploy.changes(name).plan.services)
-            traffic.put_back(deploy.remotes, deploy.plan[name].services)  # an interrupted deploy may have left it out
+            serving = [one for one in deploy.changes(name).plan.services if one.name not in deploy.plan[name].withheld]
+            wait_until_ready(deploy.remotes, serving)
+            traffic.put_back(deploy.remotes, serving)  # an interrupted deploy may have left it out
             deploy.gateways.settle(name)
         for gateway in of_kind(deploy.plan[step.name].services, Gateway):
             step.remote.log(gateway.spec.advice(gateway, deploy.plan[step.name].address))

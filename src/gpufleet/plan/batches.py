@@ -18,9 +18,13 @@ def comes_after(plan: Plan, name: str) -> set[str]:
     return {other for one in together for other in plan[one].successors}.difference(together)
 
 
+def hosts_in(share: str, total: int) -> int:
+    """A number of hosts that is given as a count, or as a share of `total`."""
+    return int(share[:-1]) * total // 100 if share.endswith("%") else int(share)
+
+
 def _strictest(shares: Iterable[str], total: int) -> int:
-    """The least of some numbers of hosts, each given as a count or as a share of `total`."""
-    return min(int(share[:-1]) * total // 100 if share.endswith("%") else int(share) for share in shares)
+    return min(hosts_in(share, total) for share in shares)
 
 
 def _serving_hosts(plan: Plan, switched: Collection[str] = ()) -> dict[str, set[str]]:
@@ -29,7 +33,7 @@ def _serving_hosts(plan: Plan, switched: Collection[str] = ()) -> dict[str, set[
     for name, host in plan.items():
         for service in host.services:
             seen = host.snapshot.services.get(service.name) if host.snapshot else None
-            if service.listener or (seen and seen.pid) or name in switched:
+            if service.listener or (seen and seen.pid) or (name in switched and service.name not in host.withheld):
                 for pool in service.spec.pools(service):
                     found[pool].add(name)
     return found

@@ -15,6 +15,7 @@ from gpufleet.plan.release import choose_manager, entries_without_wait, make_rel
 from gpufleet.plan.replicas import spread_replicas
 from gpufleet.plan.spans import join_members, open_ranks, span_problems
 from gpufleet.plan.spread import Spread
+from gpufleet.plan.withdrawals import judge_withdrawals
 from gpufleet.services.base import DeclaredService, PlannedService
 from gpufleet.snapshot.host import Snapshot
 
@@ -43,6 +44,7 @@ def make_plan(
     for host in plan.values():
         if not host.host.deployed and host.on_gpus:
             host.problems = place(Occupancy(host))
+    judge_withdrawals(plan)
     pin_commits(fleet, plan, {**replicas, **snapshots})
     return plan
 

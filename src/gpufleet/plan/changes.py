@@ -119,7 +119,7 @@ class Changes:
             )
             if due := [one.plan.host.name for one in theirs if one and service.name in one._own_starts]:
                 starts[service.name] = [f"it spans {due[0]}, where it starts anew"]
-        return starts
+        return {name: reasons for name, reasons in starts.items() if name not in self.plan.withheld}
 
     @cached_property
     def _own_starts(self) -> dict[str, list[str]]:
@@ -132,6 +132,7 @@ class Changes:
         for name, service in seen.items():
             service["outdated"] |= name in reloading
         entries = self.plan.release["services"] if self.plan.release else []
+        entries = [entry for entry in entries if entry["name"] not in self.plan.withheld]
         return {entry["name"]: why for entry in entries if (why := reasons_to_start(entry, seen.get(entry["name"])))}
 
     @cached_property

@@ -108,6 +108,10 @@ class HostPlan:
     """The hosts whose new replicas must be up before it stops one."""
     partners: "dict[str, HostPlan]" = field(default_factory=dict, repr=False)
     """The other hosts that its replicas span."""
+    unwell: dict[str, str] = field(default_factory=dict)
+    """The withdrawn services whose GPUs are not known to be well again, each with the reason."""
+    withheld: dict[str, str] = field(default_factory=dict)
+    """Those of them that a deploy leaves down, since it would give them the same GPUs."""
     problems: list[PlanProblem] = field(default_factory=list)
     notes: list[PlanProblem] = field(default_factory=list)
     """What does not stop a deploy."""

@@ -1,19 +1,17 @@
 """Findings as text and as JSON."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from rich.text import Text
 
 from gpufleet.fleet.ranges import host_ranges
-from gpufleet.report.entries import FAULTS, merged, tally
+from gpufleet.report.entries import FAULTS, ORDER, merged, tally
 from gpufleet.report.terminal import hanging
 from gpufleet.validation.findings import Finding, Status
 
 STYLES = {"fail": "bold red", "unknown": "magenta", "warn": "yellow", "pass": "green", "skip": "dim"}
-# In a larger fleet the passes would push the faults off the screen.
-HOSTS_SHOWN_IN_FULL = 3
 HOST_COLUMN = 28
 
 Row = tuple[list[str], Status, str]
@@ -39,32 +37,30 @@ def _skips(by_host: dict[str, list[Finding]]) -> Iterator[Row]:
     return ((names, "skip", text) for text, names in hosts.items())
 
 
-def _rows(findings: list[Finding]) -> Iterator[Row]:
+def _rows(findings: list[Finding], passes: Collection[str]) -> Iterator[Row]:
+    """The worst come last, where the screen ends."""
     by_host: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         by_host[finding.host].append(finding)
-    in_full = len(by_host) <= HOSTS_SHOWN_IN_FULL
-    entries = merged(one for one in findings if one.status in FAULTS or (in_full and one.status == "pass"))
-    width = max((len(entry.finding.check) for entry in entries), default=0)
-    for entry in entries:
-        finding = entry.finding
-        yield (
-            entry.hosts,
-            finding.status,
-            f"{finding.check:{width}}  {finding.message}" + (finding.fix and f"\nfix: {finding.fix}"),
-        )
     yield from _skips(by_host)
     well = [
         host
         for host, found in by_host.items()
         if {one.status for one in found} - {"skip"} == {"pass"} and not any(one.cause for one in found)
     ]
-    if well and not in_full:
+    if well:
         yield well, "pass", "every check that applies"
+    entries = merged(one for one in findings if one.status in FAULTS or (one.status == "pass" and one.check in passes))
+    width = max((len(entry.finding.check) for entry in entries), default=0)
+    for entry in sorted(entries, key=lambda entry: -ORDER.index(entry.finding.status)):
+        finding = entry.finding
+        text = f"{finding.check:{width}}  {finding.message}" + (finding.fix and f"\nfix: {finding.fix}")
+        yield entry.hosts, finding.status, text
 
 
-def findings_text(findings: list[Finding], ok: bool) -> Iterator[Text]:
-    rows = [(host_ranges(hosts), len(hosts), status, text) for hosts, status, text in _rows(findings)]
+def findings_text(findings: list[Finding], ok: bool, passes: Collection[str] = ()) -> Iterator[Text]:
+    """`passes` has the checks whose passes are listed. The others' are counted."""
+    rows = [(host_ranges(hosts), len(hosts), status, text) for hosts, status, text in _rows(findings, passes)]
     labels = [names if len(names) <= HOST_COLUMN or count == 1 else f"{count} hosts" for names, count, *_ in rows]
     width = max(map(len, labels), default=0)
     for label, (names, _, status, text) in zip(labels, rows, strict=True):

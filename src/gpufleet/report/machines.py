@@ -45,11 +45,11 @@ def junit(findings: list[Finding], strict: bool) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode")
 
 
-def _label(text: str) -> str:
+def label(text: str) -> str:
     return '"' + printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
-def _gauge(name: str, meaning: str, samples: list[str]) -> list[str]:
+def gauge(name: str, meaning: str, samples: list[str]) -> list[str]:
     return [
         f"# HELP gpufleet_{name} {meaning}",
         f"# TYPE gpufleet_{name} gauge",
@@ -64,23 +64,23 @@ def _measurements(findings: list[Finding]) -> list[str]:
         for one in finding.measurements:
             own = {"host": finding.host, "check": finding.check, "name": one.name, "unit": one.unit}
             labels = [*own.items(), *sorted(pair for pair in one.labels.items() if pair[1])]
-            series.setdefault(",".join(f"{name}={_label(text)}" for name, text in labels), one.value)
+            series.setdefault(",".join(f"{name}={label(text)}" for name, text in labels), one.value)
     return [f"{{{labels}}} {value}" for labels, value in series.items()]
 
 
 def prometheus(findings: list[Finding], ok: bool) -> str:
     """Messages are left out: as labels, each new wording would be a new series."""
     statuses = [
-        f'{{host={_label(host)},check={_label(check)},status="{found[0].status}"}} 1'
+        f'{{host={label(host)},check={label(check)},status="{found[0].status}"}} 1'
         for host, checks in by_host_and_check(findings).items()
         for check, found in checks.items()
     ]
     counts = Counter(finding.status for finding in findings)
     lines = [
-        *_gauge("check_status", "1, under the worst status that a check gave on a host.", statuses),
-        *_gauge("measurement", "A number that a check found.", _measurements(findings)),
-        *_gauge("findings", "The number of findings.", [f'{{status="{status}"}} {counts[status]}' for status in ORDER]),
-        *_gauge("ok", "1 if the validation exited with status 0.", [f" {int(ok)}"]),
-        *_gauge("validated_timestamp_seconds", "When the validation ended.", [f" {int(time.time())}"]),
+        *gauge("check_status", "1, under the worst status that a check gave on a host.", statuses),
+        *gauge("measurement", "A number that a check found.", _measurements(findings)),
+        *gauge("findings", "The number of findings.", [f'{{status="{status}"}} {counts[status]}' for status in ORDER]),
+        *gauge("ok", "1 if the validation exited with status 0.", [f" {int(ok)}"]),
+        *gauge("validated_timestamp_seconds", "When the validation ended.", [f" {int(time.time())}"]),
     ]
     return "\n".join(lines)

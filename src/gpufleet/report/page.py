@@ -10,6 +10,7 @@ from gpufleet.plan.model import HostPlan
 from gpufleet.plan.occupancy import Occupancy
 from gpufleet.report.entries import FAULTS, ORDER, merged, tally
 from gpufleet.report.machines import by_host_and_check
+from gpufleet.report.services import service_state
 from gpufleet.report.templates import render
 from gpufleet.services.base import PlannedService
 from gpufleet.services.fastchat import Controller, Worker, call_between
@@ -68,6 +69,13 @@ def _gpus(host: HostPlan) -> Iterator[dict[str, Any]]:
             }
 
 
+def _service(plan: HostPlan, service: PlannedService, cells: dict[str, list[Finding]]) -> dict[str, Any]:
+    """A failure that it rests on counts as its own."""
+    own = [one.cause or one for found in cells.values() for one in found if one.service == service.name]
+    status = min((one.status for one in own), key=ORDER.index, default="skip")
+    return service_state(plan, service) | {"host": service.host, "status": status}
+
+
 def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
     snapshot = plan.snapshot
     facts = [
@@ -84,6 +92,7 @@ def _host(plan: HostPlan, cells: dict[str, list[Finding]]) -> dict[str, Any]:
         "status": status,
         "facts": facts,
         "gpus": list(_gpus(plan)),
+        "services": [_service(plan, service, cells) for service in plan.services],
     }
 
 
@@ -128,12 +137,18 @@ def page(findings: list[Finding], ok: bool, validation: Validation) -> str:
     shown = {finding.check for finding in findings if finding.status != "skip" or finding.is_gap}
     checks = sorted((check for check in validation.checks if check in shown), key=_column_order)
     links = sorted(_links(validation, set(table)), key=lambda link: ORDER.index(link.status))
+    entries = merged(finding for finding in findings if finding.status in FAULTS)
+    places = {
+        (host, one.finding.check): place for place, one in reversed(list(enumerate(entries, 1))) for host in one.hosts
+    }
     return render(
         "page.html.j2",
         ok=ok,
         tally=tally(findings),
         time=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        entries=merged(finding for finding in findings if finding.status in FAULTS),
+        entries=entries,
+        places=places,
+        services=[service for host in hosts for service in host["services"]],
         hosts=hosts,
         checks=checks,
         links=links,

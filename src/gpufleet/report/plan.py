@@ -1,20 +1,22 @@
 """What a deploy would do."""
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
 from gpufleet.agent.core.common import HostError, mask_credentials
 from gpufleet.errors import PlanProblem
+from gpufleet.fleet.fleet import Fleet, InventoryError
 from gpufleet.plan.changes import Changes
+from gpufleet.plan.diff import host_diff
 from gpufleet.plan.model import HostPlan, Plan, StackPlan
 from gpufleet.plan.refusals import missing_dependencies, missing_inputs, refusals
 from gpufleet.plan.spread import Spread
 from gpufleet.report.terminal import hanging
 from gpufleet.services.base import PlannedService, Process
 
+DIFF_STYLES = {"-": "red", "+": "green", "@": "bold"}
 MAINTENANCE = "in maintenance; a deploy drains and stops what it still runs"
 
 
@@ -63,11 +65,21 @@ def _notes(problems: list[PlanProblem]) -> list[dict[str, str]]:
     return [{"check": problem.check, "message": problem.message, "fix": problem.fix} for problem in problems]
 
 
+def _missing_for_downloads(changes: Changes, fleet: Fleet) -> list[PlanProblem]:
+    try:
+        if not changes.bundle and (changes.stack_is_due or changes.models):
+            fleet.download_env(changes.plan.host)
+    except InventoryError as error:
+        message, _, fix = str(error).removeprefix(f"{changes.plan.host.name}: ").partition("\n  fix: ")
+        return [PlanProblem("service.config", message, fix)]
+    return []
+
+
 def host_document(
-    plans: Plan, name: str, chosen: Collection[str], failure: HostError | None, workspace: Path
+    plans: Plan, name: str, chosen: Collection[str], failure: HostError | None, fleet: Fleet, diff: bool = False
 ) -> dict[str, Any]:
     plan = plans[name]
-    changes = Changes.of(plan, workspace)
+    changes = Changes.of(plan, fleet.workspace)
     settings = plan.host.settings
     stack: str | None
     if changes:
@@ -92,9 +104,9 @@ def host_document(
         "replicas": [_replicas(name, spread) for spread in plan.spreads.values()],
         "changes": list(changes.steps()) if changes and not problems else [],
         "problems": _notes(problems),
-        "warnings": _notes(list(missing_inputs(changes)) if changes else []),
+        "warnings": _notes([*missing_inputs(changes), *_missing_for_downloads(changes, fleet)] if changes else []),
         "notes": _notes(changes.notes if changes else plan.notes),
-    }
+    } | ({"diff": list(host_diff(changes)) if changes else []} if diff else {})
 
 
 def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
@@ -115,6 +127,9 @@ def plan_text(hosts: dict[str, dict[str, Any]]) -> Iterator[Text]:
             gpus = f", GPU {','.join(map(str, service['gpus']))}" if service["gpus"] else ""
             yield Text(f"  {service['name']}: {service['kind']} at {service['bind']}:{service['ports']['port']}{gpus}")
         yield from (Text(f"  will {hanging(step, 4)}", style="cyan") for step in host["changes"])
+        yield from (
+            Text(f"    {hanging(line, 4)}", style=DIFF_STYLES.get(line[0], "dim")) for line in host.get("diff", [])
+        )
         for label, style, notes in (
             ("REFUSED", "bold red", host["problems"]),
             ("WARN a deploy will stop here:", "yellow", host["warnings"]),

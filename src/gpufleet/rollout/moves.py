@@ -10,6 +10,7 @@ from gpufleet.agent.core.common import HostError
 from gpufleet.agent.probe import services
 from gpufleet.agent.protocol.releases import History
 from gpufleet.agent.trials.readiness import LINES_READ
+from gpufleet.plan.diff import changed_settings
 from gpufleet.plan.model import HostPlan
 from gpufleet.rollout import readiness
 from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
@@ -123,10 +124,11 @@ class Switch(Move):
         drains = [drain["timeout"] for one in self.health.values() if (drain := one.get("drain"))]
         # Two groups of services, there and back.
         seconds = STOP_SECONDS + 4 * (readiness.wait_seconds(self.health) + max(drains, default=0))
-        secrets = self.deploy.secrets_for(self.name)
+        secrets, settings = self.deploy.secrets_for(self.name), changed_settings(self.deploy.changes(self.name))
+        lifted = [name for name in self.snapshot.withdrawn if name not in self.plan.withheld]
         with self._diagnosed():
             switch = self.remote.run(release.switch, seconds)
-            switch(self.layout, self.release, self.health, secrets, covered, self.deploy.began)
+            switch(self.layout, self.release, self.health, secrets, covered, self.deploy.began, lifted, settings)
 
     def _with_followers_causes(self, failure: HostError) -> HostError:
         """A follower counts as up at once, so its head fails for it. The cause is in the follower's log."""
@@ -178,4 +180,5 @@ class Restart(Move):
     def activate(self, covered: list[str]) -> None:
         with self._diagnosed():
             names = [service.name for service in self.services]
-            self.remote.run(release.restart, STORED_STEP_SECONDS)(self.layout, names, covered)
+            lifted = [name for name in names if name in self.snapshot.withdrawn and name not in self.plan.unwell]
+            self.remote.run(release.restart, STORED_STEP_SECONDS)(self.layout, names, covered, lifted)

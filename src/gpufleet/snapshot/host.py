@@ -11,7 +11,7 @@ from gpufleet.snapshot.kernel_module import KernelModule
 from gpufleet.snapshot.models import ModelSize, ModelState
 from gpufleet.snapshot.platform import Clock, PciDevice, Platform, RdmaPort
 from gpufleet.snapshot.reading import Reading
-from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease, Placement
+from gpufleet.snapshot.records import Acceptance, Firewall, History, HostState, Lease, Placement, Withdrawal
 from gpufleet.snapshot.releases import Release, ReleasedService, SeenService
 from gpufleet.snapshot.stacks import Environment, InstalledStack, Runtime
 from gpufleet.snapshot.tooling import BuildLocks, HostToolkit
@@ -108,6 +108,7 @@ class Snapshot(Reading):
     acceptance: Acceptance | None = None
     firewall: Firewall | None = None
     placements: dict[str, Placement] = {}
+    withdrawn: dict[str, Withdrawal] = {}
 
     @property
     def quarantined(self) -> bool:

@@ -106,6 +106,14 @@ class Placement(Stored):
         return cast(readings.Placement, self.model_dump())
 
 
+class Withdrawal(Stored):
+    """Why `watch --heal` has stopped a service."""
+
+    reason: str
+    gpus: list[str]
+    time: float
+
+
 class Firewall(Stored):
     ports: list[int]
     peers: dict[str, str]

@@ -21,6 +21,8 @@ class SeenService(Reading):
     env: dict[str, str] | None
     definition: str | None
     digest: str | None
+    started: float = 0
+    """When gpufleet last started it."""
     loaded: str | None = None
     outdated: bool = False
     drain_timeout: float | None = None

@@ -75,6 +75,20 @@ def typed_inventory() -> str | None:
     return None
 
 
+def run_pyinfra_command() -> None:
+    """As `python -m pyinfra` does."""
+    from pyinfra_cli.main import main
+
+    main()
+
+
+def is_pyinfras_own(record: logging.LogRecord) -> bool:
+    """Whether it is part of pyinfra's account of a run, and not a message of the deploy's or an operation's."""
+    folder, place = Path(record.pathname).parent, (record.module, record.funcName)
+    of_api = record.module in ("operations", "util") or place == ("host", "connect")
+    return folder.name == "pyinfra_cli" or (folder.parts[-2:] == ("pyinfra", "api") and of_api)
+
+
 def current_state() -> State:
     state: State = ctx_state.get()
     return state

@@ -6,6 +6,8 @@ import secrets
 import socket
 from functools import cache
 
+from gpufleet.children import COMMAND_VARIABLE
+
 # A command hands its leases on to the deploys that it starts.
 TOKEN_VARIABLE = "GPUFLEET_LOCK_TOKEN"
 INHERITED = TOKEN_VARIABLE in os.environ
@@ -21,7 +23,9 @@ def user_name() -> str:
 
 @cache
 def identity(local: bool) -> dict[str, object]:
-    who = f"{user_name()}@{socket.gethostname()} (pid {os.getpid()})"
+    user, behind_sudo = f"{user_name()}@{socket.gethostname()}", os.environ.get("SUDO_USER")
+    user = f"{behind_sudo} as {user}" if behind_sudo and behind_sudo != user_name() else user
     # This process runs the workspace's code already, so a prefix in the workspace may rest on its owner.
     own = {"pid": os.getpid(), "senders": [os.stat(".").st_uid]} if local else {"pid": None}
-    return {"token": TOKEN, "who": who, **own}
+    command = os.environ.get(COMMAND_VARIABLE, "deploy")
+    return {"token": TOKEN, "who": f"{user} (pid {os.getpid()})", "user": user, "command": command, **own}

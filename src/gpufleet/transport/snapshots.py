@@ -1,7 +1,7 @@
 """One probe a host, all at once."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from gpufleet.agent.core import processes
 from gpufleet.agent.core.common import HostError
@@ -65,6 +65,13 @@ def _driver_may_be_cold(snapshot: Snapshot) -> bool:
     return late and not snapshot.nvidia.persistence_daemon and not any(gpu.persistent for gpu in driver.gpus)
 
 
+def patiently(host: FleetHost, ask: Callable[[str, float], Snapshot], deadline: float) -> Snapshot:
+    """Ask once more, with more time, where the default deadline may have been too short for the driver."""
+    snapshot = ask(host.name, deadline)
+    may_be_slow = deadline == PROBE_SECONDS and host.settings.device != "cpu"
+    return ask(host.name, COLD_DRIVER_SECONDS) if may_be_slow and _driver_may_be_cold(snapshot) else snapshot
+
+
 def collect_snapshots(
     fleet: Fleet,
     remotes: Mapping[str, Remote],
@@ -98,9 +105,7 @@ def collect_snapshots(
         if name in thorough:
             remotes[name].call(processes.pids, timeout)()  # a frozen host must not get the long deadline
             deadline = max(timeout, DEEP_SECONDS)
-        snapshot = ask(name, deadline)
-        may_be_slow = deadline == PROBE_SECONDS and fleet.hosts[name].settings.device != "cpu"
-        return ask(name, COLD_DRIVER_SECONDS) if may_be_slow and _driver_may_be_cold(snapshot) else snapshot
+        return patiently(fleet.hosts[name], ask, deadline)
 
     snapshots, failures = on_each(requests, probe)
     former = ownership.former_entries(fleet, snapshots) & (remotes.keys() - failures.keys())

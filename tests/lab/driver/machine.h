@@ -18,7 +18,7 @@ typedef struct {
     int major, minor, mig, lost, hidden, compute_mode, persistence, throttle, throttle_once, display, recovery;
     int lanes, max_lanes, nvlinks_up, nvlinks, nvswitch, remap_pending, remap_failed, retirement;
     int fabric_state, fabric_status, fabric_health, error_code;
-    int celsius, watts, power_limit, default_limit, mhz, generation, max_generation, replays, ecc_corrected;
+    int percent, celsius, watts, power_limit, default_limit, mhz, generation, max_generation, replays, ecc_corrected;
     char hang[TEXT], deny[TEXT], error[TEXT];
     unsigned process_count;
     Process processes[MAX_PROCESSES];
@@ -69,6 +69,7 @@ static int parse_gpu_line(Gpu *gpu, const char *line)
            sscanf(line, " retirement %d", &gpu->retirement) == 1 ||
            sscanf(line, " serial %95s", gpu->serial) == 1 ||
            sscanf(line, " vbios %95s", gpu->vbios) == 1 ||
+           sscanf(line, " percent %d", &gpu->percent) == 1 ||
            sscanf(line, " celsius %d", &gpu->celsius) == 1 ||
            sscanf(line, " watts %d", &gpu->watts) == 1 ||
            sscanf(line, " power_limit %d of %d", &gpu->power_limit, &gpu->default_limit) == 2 ||

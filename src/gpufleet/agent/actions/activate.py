@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Collection, Iterator
 
 from .. import trials
-from ..core import history, records
+from ..core import history, records, withdrawals
 from ..core.common import HostError, say
 from ..core.disk import delete, read_text
 from ..core.drafts import Draft, provide_spares, sync_folder
@@ -37,14 +38,21 @@ def drain(health: Health, names: list[str]) -> None:
 
 
 class Switch:
-    """Only services that differ are touched. They are judged as they are now, so an interrupted switch can be rerun."""
+    """Only services that differ are touched. They are judged as they are now, so an interrupted switch can be rerun.
+
+    A service that was withdrawn from a faulty GPU gets its files and stays down, unless it is among those `lifted`.
+    """
 
     changes_files = True
 
-    def __init__(self, layout: Layout, release: Release, health: Health, secrets: Secrets) -> None:
+    def __init__(
+        self, layout: Layout, release: Release, health: Health, secrets: Secrets, lifted: Collection[str] = ()
+    ) -> None:
         self.layout, self.release, self.health, self.secrets = layout, release, health, secrets
         self.wanted = {service["name"]: service for service in release["services"]}
         self.before = history.services(layout)
+        withdrawn = withdrawals.applying_to(layout, self.wanted)
+        self.held, self.lifted = withdrawn.difference(lifted), withdrawn.intersection(lifted)
         self.running_health = {**health, **history.health_of(layout.current)}
         for name, one in health.items():  # it is reached as it runs, and waited for as long as is asked now
             asked, running = one.get("drain"), self.running_health[name].get("drain")
@@ -65,6 +73,13 @@ class Switch:
         # By service, or under None for the release's own files.
         self._drafts: dict[str | None, list[Draft]] = defaultdict(list)
         self._spares: list[Path] = []
+
+    def steps(self) -> Iterator[str]:
+        yield from (f"remove {name}" for name in self.seen if name not in self.wanted)
+        for name, reasons in self.due.items():
+            verb = "restart" if name in self.seen and self.seen[name]["pid"] else "start"
+            yield f"leave {name} out of traffic" if name in self.held else f"{verb} {name}: {'; '.join(reasons)}"
+        yield from (f"reload {name}: {'; '.join(reasons)}" for name, reasons in self.reloads.items())
 
     def stage(self, going_back: bool) -> None:
         """Write and sync all that the switch needs, and stop nothing. Only the way back may use up the spare files."""
@@ -148,7 +163,7 @@ class Switch:
             self._start([name for name in self.due if name not in later])
             self._reload()
             Supervisor(self.layout).quit_if_idle()
-            first = {name: one for name, one in self.health.items() if name not in later}
+            first = {name: one for name, one in self.health.items() if name not in {*later, *self.held}}
             readiness.wait(self.layout, first, give_up_early)
             rotation.put_in(self.layout, self.wanted, first)
             if later:
@@ -156,8 +171,18 @@ class Switch:
                 self._start(later)
                 readiness.wait(self.layout, {name: self.health[name] for name in later}, give_up_early)
                 rotation.put_in(self.layout, self.wanted, later)
+            self._forget_withdrawals()
+        except Exception:
+            for name in self.lifted:  # it would otherwise go on restarting, and might register itself
+                with suppress(HostError):
+                    lifecycle.keep_down(self.layout, name, self.wanted[name]["manager"])
+            raise
         finally:
             self.discard()
+
+    def _forget_withdrawals(self) -> None:
+        """Of those that are up again, on the same GPUs or on others, or that are gone."""
+        withdrawals.forget(self.layout, withdrawals.read(self.layout).keys() - self.held)
 
     def _standbys(self, covered: list[str]) -> list[str]:
         """Where all workers of a model would restart, one goes on serving until the others are back."""
@@ -179,6 +204,7 @@ class Switch:
         """It serves, and keeps its GPUs and its port, so no other service is about to need them."""
         return bool(
             name in self.seen
+            and name not in self.held
             and self.seen[name]["pid"]
             and name in self.before
             and self.before[name]["gpus"] == self.wanted[name]["gpus"]
@@ -205,8 +231,11 @@ class Switch:
 
     def _start(self, names: list[str]) -> None:
         for name in names:
-            say(f"starting {name}: {'; '.join(self.due[name])}")
             self._commit(name)
+            if name in self.held:
+                say(f"{name} stays out of traffic, since it was taken off a faulty GPU")
+                continue
+            say(f"starting {name}: {'; '.join(self.due[name])}")
             lifecycle.start(self.layout, self.wanted[name])
 
     def _reload(self) -> None:
@@ -224,13 +253,16 @@ class Restart(Switch):
 
     changes_files = False
 
-    def __init__(self, layout: Layout, release: Release, names: list[str], gently: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, release: Release, names: list[str], gently: bool = False, lifted: Collection[str] = ()
+    ) -> None:
         health = history.health_or_default(layout, release)
-        super().__init__(layout, release, {name: one for name, one in health.items() if name in names}, {})
+        super().__init__(layout, release, {name: one for name, one in health.items() if name in names}, {}, lifted)
         self.seen = {name: seen for name, seen in self.seen.items() if name in names}
-        asked = {name: ["a restart was asked for"] for name in self.wanted if name in names}
-        self.reloads = {name: why for name, why in asked.items() if gently and self._renews_itself(name)}
-        self.due = {name: why for name, why in asked.items() if name not in self.reloads}
+        why = {True: "its GPUs are well again", False: "a restart was asked for"}
+        asked = {name: [why[name in self.lifted]] for name in self.wanted if name in names}
+        self.reloads = {name: one for name, one in asked.items() if gently and self._renews_itself(name)}
+        self.due = {name: one for name, one in asked.items() if name not in self.reloads}
 
     def _renews_itself(self, name: str) -> bool:
         """A gateway that is well gets a new worker by a reload, and never closes its port."""

@@ -7,7 +7,7 @@ import stat
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Iterator
 
-from ..core import records
+from ..core import audit, records
 from ..core.common import HostError, say, wait_until
 from ..core.disk import delete, write_text
 from ..core.drafts import FULL
@@ -51,7 +51,7 @@ def reserve(layout: Layout, claim: Owner | None = None) -> None:
 
 
 def record_acceptance(layout: Layout, record: Acceptance) -> None:
-    with flocked(layout):
+    with flocked(layout), audit.recorded(layout, f"record its onboarding as {record['state']}"):
         write_text(layout.acceptance, records.ACCEPTANCE.text(record))
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core import history, records, systemd, trust
+from ..core import audit, history, records, systemd, trust
 from ..core.common import run, say, which
 from ..core.disk import delete, write_text
 from ..core.layout import Layout
@@ -106,11 +106,11 @@ def refresh(layout: Layout) -> None:
 
 
 def apply(layout: Layout, wanted: FirewallRules | None) -> None:
-    with flocked(layout):
+    with flocked(layout), audit.recorded(layout, "set the firewall" if wanted else "remove the firewall"):
         if wanted is None:
             remove(layout)
             return
-        say(f"closing port {', '.join(map(str, wanted['ports']))} to all but {len(wanted['peers'])} peers")
+        say(f"closing port {', '.join(map(str, wanted['ports']))} to all but its peers")
         _load(layout, wanted)
         if systemd.booted():
             unit = UNIT.format(
@@ -121,7 +121,7 @@ def apply(layout: Layout, wanted: FirewallRules | None) -> None:
 
 
 def admit(layout: Layout, peers: dict[str, str]) -> None:
-    with flocked(layout):
+    with flocked(layout), audit.recorded(layout, f"let {', '.join(peers)} through the firewall"):
         record = records.read(layout.firewall, records.FIREWALL)
         if record:
             say(f"letting {', '.join(peers)} through the firewall")

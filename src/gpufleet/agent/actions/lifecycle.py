@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, Mapping
 
-from ..core import history, records
+from ..core import audit, history, records
 from ..core.common import run, say
 from ..core.disk import delete, write_text
 from ..core.drafts import FULL
 from ..core.layout import Layout
+from ..core.lease import flocked
 from ..core.prefix import owner
 from ..core.supervisor import Supervisor
 from ..probe.services import last_start, manager, observe
@@ -56,6 +57,13 @@ def start(layout: Layout, service: ServiceEntry) -> None:
     _note(layout, service, began)
 
 
+def keep_down(layout: Layout, name: str, manager_name: str) -> None:
+    """Stop it, so that it stays down after a reboot too."""
+    holder = manager(layout, manager_name)
+    holder.stop(name)
+    holder.disable(name)
+
+
 def run_as(user: str, command: list[str], seconds: float, label: str, env: Mapping[str, str] | None = None) -> None:
     """Run a service's own command as the services' user."""
     ids = owner(user)
@@ -91,6 +99,11 @@ def outdate(layout: Layout, names: Iterable[str]) -> None:
         record = last_start(layout, name)
         if record.get("digest"):
             write_text(layout.started(name), records.STARTED.text({**record, "outdated": True}))
+
+
+def down(layout: Layout) -> None:
+    with flocked(layout), audit.recorded(layout, "stop all services"):
+        stop_all(layout)
 
 
 def stop_all(layout: Layout) -> None:

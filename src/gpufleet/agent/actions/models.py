@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator
 
-from ..core import trust
+from ..core import audit, trust
 from ..core.common import PROGRESS_SECONDS, HostError, run, say
 from ..core.disk import delete, link_or_copy, write_record, write_text
 from ..core.layout import Layout, stack_environment
@@ -106,7 +106,9 @@ def install(
     """
     folder = layout.model(model, revision)
     uploads = as_stored(manifest) if manifest else []
-    with changing(layout), _turn(folder.parent) as home:
+    with changing(layout), _turn(folder.parent) as home, audit.recorded(
+        layout, f"install the model {model}@{revision}"
+    ):
         state = inspect_download(layout, model, revision, deep=True)
         recorded, offered = state["commit"], manifest["commit"] if manifest else commit
         if recorded and offered and offered != recorded:
@@ -132,7 +134,7 @@ def install(
 
 def install_archive(layout: Layout, stack: str, archive: ArchiveRequest, users: list[str]) -> None:
     """Put a .mar in the model store: the uploaded one, or one built from its uploaded parts."""
-    with changing(layout):
+    with changing(layout), audit.recorded(layout, f"install the archive {archive['file']}"):
         draft = layout.scratch / archive["file"]
         recipe = archive["recipe"]
         if recipe is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
-from ..core import history, records
+from ..core import audit, history, records, withdrawals
 from ..core.common import HostError, run_to_the_end, say
 from ..core.disk import delete, read_text, write_text
 from ..core.drafts import FULL
@@ -77,13 +78,27 @@ def _try(layout: Layout, switch: Switch, covered: list[str], good: str | None, g
     raise HostError(f"release {switch.release['id']} did not come up. It is rolled back, and {good} answers again")
 
 
-def switch(layout: Layout, release: Release, health: Health, secrets: Secrets, covered: list[str], deploy: str) -> None:
-    """It ends on the host, with or without the control machine, in one release or the other."""
+def switch(
+    layout: Layout,
+    release: Release,
+    health: Health,
+    secrets: Secrets,
+    covered: list[str],
+    deploy: str,
+    lifted: Sequence[str] = (),
+    settings: Sequence[str] = (),
+) -> None:
+    """It ends on the host, with or without the control machine, in one release or the other.
+
+    `lifted` has the withdrawn services that may start again. `settings` says what differs, for the record.
+    """
     with holding(layout):
         run_to_the_end()
         before = history.read(layout)
         history.write(layout, before)
-        _try(layout, Switch(layout, release, health, secrets), covered, before["good"])
+        forward = Switch(layout, release, health, secrets, lifted)
+        with audit.recorded(layout, f"switch to release {release['id']}", [*forward.steps(), *settings]):
+            _try(layout, forward, covered, before["good"])
         if before["good"] != release["id"]:
             # Going back to a release that only had the stack would take the services away.
             good = history.release(layout, before["good"])
@@ -116,7 +131,8 @@ def go_forward(layout: Layout, before: History, covered: list[str]) -> None:
         release = history.release(layout, before["good"])
         if release is None:
             raise HostError(f"release {before['good']} is gone", "Deploy again.")
-        _come_back(layout, release, {}, covered)
+        with audit.recorded(layout, f"undo the rollback, and return to release {release['id']}"):
+            _come_back(layout, release, {}, covered)
         history.write(layout, before)
 
 
@@ -128,13 +144,16 @@ def go_back(layout: Layout, covered: list[str]) -> None:
         if release is None:
             raise HostError("it has no previous release")
         back = Switch(layout, release, history.health_or_default(layout, release), {})
-        _try(layout, back, covered, before["good"], going_back=True)
+        with audit.recorded(
+            layout, f"roll back from release {layout.current.resolve().name} to {release['id']}", back.steps()
+        ):
+            _try(layout, back, covered, before["good"], going_back=True)
         if not unfinished:
             history.write(layout, {**before, "good": release["id"], "previous": None})
         say(f"release {release['id']} answers again")
 
 
-def restart(layout: Layout, names: list[str], covered: list[str]) -> None:
+def restart(layout: Layout, names: list[str], covered: list[str], lifted: Sequence[str] = ()) -> None:
     """Drain those services, start them again as they were deployed, and wait until they answer."""
     with flocked(layout):
         run_to_the_end()
@@ -144,8 +163,10 @@ def restart(layout: Layout, names: list[str], covered: list[str]) -> None:
             raise HostError(
                 f"the current release cannot be read, or has no {missing}", "Run `invoke repair`, or deploy."
             )
-        again = Restart(layout, release, names, gently=True)
-        _try(layout, again, covered, release["id"], going_back=True)
+        again = Restart(layout, release, names, gently=True, lifted=lifted)
+        is_return = again.lifted == set(names)
+        with audit.recorded(layout, f"put {', '.join(names)} back" if is_return else f"restart {', '.join(names)}"):
+            _try(layout, again, covered, release["id"], going_back=True)
 
 
 def failed_logs(layout: Layout) -> dict[str, str]:
@@ -168,7 +189,7 @@ def has_failed(layout: Layout) -> bool:
 
 def withdraw(layout: Layout) -> None:
     """Drain and stop the services, so that they stay down after a reboot too."""
-    with flocked(layout):
+    with flocked(layout), audit.recorded(layout, "drain and stop all services"):
         run_to_the_end()
         seen = services.observe(layout)
         rotation.take_out(layout, seen)
@@ -176,6 +197,23 @@ def withdraw(layout: Layout) -> None:
         lifecycle.stop_all(layout)
         for name in seen:
             services.manager(layout, seen[name]["manager"]).disable(name)
+
+
+def withdraw_replicas(layout: Layout, reasons: dict[str, str]) -> None:
+    """Take those services off their faulty GPUs. Stopped, they also leave the GPUs free for a reset."""
+    details = [f"{name}: {reason}" for name, reason in reasons.items()]
+    with flocked(layout), audit.recorded(layout, f"take {', '.join(reasons)} out of traffic", details):
+        run_to_the_end()
+        seen, entries, record = services.observe(layout), history.services(layout), withdrawals.read(layout)
+        names = [name for name in reasons if name in seen and name in entries]
+        for name in names:
+            record[name] = {"reason": reasons[name], "gpus": entries[name]["gpus"], "time": time.time()}
+        withdrawals.write(layout, record)  # first, so that nothing puts them back if this step is cut short
+        rotation.take_out(layout, names)
+        drain(history.health_of(layout.current), [name for name in names if seen[name]["pid"]])
+        for name in names:
+            say(f"stopping {name}: {reasons[name]}")
+            lifecycle.keep_down(layout, name, seen[name]["manager"])
 
 
 def remove(layout: Layout) -> None:

@@ -20,15 +20,15 @@ from ..probe.model_files import MANIFEST
 from . import service_user
 
 _DIGEST = "[0-9a-f]{12}"
-_ARCHIVE = rf".+-{_DIGEST}\.mar"
-_STACK = rf".+-{_DIGEST}"
-_SHA256 = "[0-9a-f]{64}"
+ARCHIVE = rf".+-{_DIGEST}\.mar"
+STACK = rf".+-{_DIGEST}"
+SHA256 = "[0-9a-f]{64}"
 # The only secret of the releases that do not list theirs.
 _FIRST_SECRET = "api_key"
 LEFT_SHOWN = 12
 
 
-def _matching(folder: Path, pattern: str) -> list[Path]:
+def matching(folder: Path, pattern: str) -> list[Path]:
     """With the drafts that a killed step has left of them."""
     names = sorted(os.listdir(folder)) if folder.is_dir() else []
     return [folder / name for name in names if re.fullmatch(rf"{pattern}|\.({pattern})\.(new|\d+)", name)]
@@ -41,7 +41,7 @@ def _drop_if_empty(*folders: Path) -> None:
 
 
 def _delete_named(folder: Path, *names: str) -> None:
-    for path in _matching(folder, "|".join(map(re.escape, names))) if names else ():
+    for path in matching(folder, "|".join(map(re.escape, names))) if names else ():
         delete(path)
     _drop_if_empty(folder)
 
@@ -84,7 +84,7 @@ def _delete_release(layout: Layout, folder: Path) -> None:
     _delete_named(folder, "run", "python", "stack", "tools", HEALTH, RELEASE)
 
 
-def _delete_stack(folder: Path) -> None:
+def delete_stack(folder: Path) -> None:
     """What was written after its install is someone's own, but for Python's bytecode."""
     if (folder / LEFT_OVER).exists():
         return
@@ -103,14 +103,14 @@ def _delete_unless_running(layout: Layout, ids: Iterable[str]) -> bool:
     idle = [stack for stack in stacks if stack.resolve() not in running]
     for stack in idle:
         say(f"deleting the stack {stack.name}")
-        _delete_stack(stack)
+        delete_stack(stack)
         _say_left(stack)
     return idle == stacks
 
 
 def _older_tools(layout: Layout) -> list[str]:
     """List the tools stacks but the newest. One that only downloads models is in no release."""
-    built = [folder / RECORD for folder in _matching(layout.stacks, f"{TOOLS}-{_DIGEST}") if (folder / RECORD).exists()]
+    built = [folder / RECORD for folder in matching(layout.stacks, f"{TOOLS}-{_DIGEST}") if (folder / RECORD).exists()]
     return [record.parent.name for record in sorted(built, key=os.path.getmtime)[:-1]]
 
 
@@ -123,13 +123,13 @@ def prune(layout: Layout) -> None:
     needed = json.dumps(releases)
     stacks = {one for release in releases if release for one in history.stacks_of(release)}
     secrets = {path for folder in keep for path in _secrets_of(layout, folder)}
-    for folder in (folder for folder in _matching(layout.releases, _DIGEST) if folder not in keep):
+    for folder in (folder for folder in matching(layout.releases, _DIGEST) if folder not in keep):
         release = history.release(layout, folder.name)
         for path in _secrets_of(layout, folder) - secrets:
             _delete_named(path.parent, path.name)
         if release and not _delete_unless_running(layout, sorted(set(history.stacks_of(release)) - stacks)):
             continue  # so that the next switch tries again
-        for archive in _matching(layout.archives, _ARCHIVE):
+        for archive in matching(layout.archives, ARCHIVE):
             if archive.name in json.dumps(release) and archive.name not in needed:
                 delete(archive)
         _delete_release(layout, folder)
@@ -138,7 +138,7 @@ def prune(layout: Layout) -> None:
     _delete_unless_running(layout, sorted(set(_older_tools(layout)) - stacks))
 
 
-def _delete_model(revision: Path) -> None:
+def delete_model(revision: Path) -> None:
     """Only the files that its manifest lists."""
     with suppress(HostError, LookupError, TypeError, AttributeError):
         manifest = read_record(revision / MANIFEST) or {}
@@ -167,7 +167,7 @@ def erase(layout: Layout, installed: list[str]) -> None:
     """`installed` has the services that it ran. It needs no free disk."""
     say(f"deleting gpufleet's files in {layout.prefix}")
     added = read_marker(layout)["created_users"]
-    releases = _matching(layout.releases, _DIGEST)
+    releases = matching(layout.releases, _DIGEST)
     names = {*installed, *(name for folder in releases for name in history.services(layout, folder.name))}
     work = _work_folders(layout, names, added)
     names |= {folder.name for folder in work}
@@ -178,14 +178,14 @@ def erase(layout: Layout, installed: list[str]) -> None:
 
     def inside(folder: Path, pattern: str) -> list[Path]:
         is_closed = folder == layout.incoming or not trust.other_writer(folder, ancestors=False)
-        return _matching(folder, pattern) if is_closed and is_ours(folder) else []
+        return matching(folder, pattern) if is_closed and is_ours(folder) else []
 
     for path in [
-        *inside(layout.files, _SHA256),
-        *inside(layout.incoming, _SHA256),
-        *inside(layout.wheels, _STACK),
+        *inside(layout.files, SHA256),
+        *inside(layout.incoming, SHA256),
+        *inside(layout.wheels, STACK),
         *inside(layout.cache, layout.scratch.name),
-        *inside(layout.archives, _ARCHIVE),
+        *inside(layout.archives, ARCHIVE),
         *inside(layout.supervisor, r"supervisord\.(conf|pid|log(\.\d)?)|supervisor\.sock"),
         *(path for name in names for path in inside(layout.logs, rf"{re.escape(name)}\.log(\.\d)?")),
         *(path for name in names for path in inside(layout.state, rf"{re.escape(name)}\.(json|draining)")),
@@ -195,11 +195,11 @@ def erase(layout: Layout, installed: list[str]) -> None:
         _delete_named(path.parent, path.name)  # even beyond a mount: a key must not outlive its service
     for folder in filter(is_ours, work):
         _delete_work(folder)
-    for folder in filter(is_ours, _matching(layout.stacks, _STACK)):
-        _delete_stack(folder)
+    for folder in filter(is_ours, matching(layout.stacks, STACK)):
+        delete_stack(folder)
     for folder in filter(is_ours, list(layout.prefix.glob("models/*/*"))):
         if not trust.other_writer(folder, ancestors=os.geteuid() == 0):
-            _delete_model(folder)
+            delete_model(folder)
     for folder in filter(is_ours, releases):
         _delete_release(layout, folder)
     service_user.release(layout, added)
@@ -208,9 +208,16 @@ def erase(layout: Layout, installed: list[str]) -> None:
 
 def _forget(layout: Layout) -> None:
     """The records go last, so that a removal that was cut short can be run again."""
-    for path in [*layout.spares, *_matching(layout.prefix, layout.current.name)]:
+    for path in [*layout.spares, *matching(layout.prefix, layout.current.name)]:
         delete(path)
-    own = [layout.rotation, layout.follower, layout.routing_lock, *layout.host_records()]
+    own = [
+        layout.rotation,
+        layout.follower,
+        layout.routing_lock,
+        layout.withdrawals,
+        layout.changes,
+        *layout.host_records(),
+    ]
     _delete_named(layout.history.parent, *(path.name for path in own))
     _drop_if_empty(layout.files, layout.incoming, layout.wheels, layout.supervisor / "programs", *layout.owned())
     _delete_named(layout.prefix, layout.flock.name, layout.marker.name)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..core import history, records
+from ..core import audit, history, records
 from ..core.common import say
 from ..core.disk import delete, write_text
 from ..core.layout import Layout
@@ -12,21 +13,30 @@ from ..core.lease import flocked
 from ..core.prefix import restored_marker
 from ..probe.state import faults
 
+if TYPE_CHECKING:
+    from ..protocol.readings import RecordFault
+
 
 def fix_records(layout: Layout) -> None:
     """What the host can work out by itself. The deploy's other steps write the release, stack and firewall anew."""
     with flocked(layout):
-        for fault in list(faults(layout)):
-            part, path = fault["part"], Path(fault["path"])
-            if part in ("marker", "history", "start", "replicas", "previous release"):
-                say(f"fixing: {fault['message']}")
-                delete(path)
-            if part == "marker":
-                write_text(path, records.MARKER.text(restored_marker(layout)))
-            elif part == "history":
-                history.write(layout, history.read(layout))
-            elif part == "start":
-                history.note_start(layout, history.services(layout)[path.stem])
-            elif part == "previous release":
-                say("there is no previous release to go back to now")
-                history.write(layout, {**history.read(layout), "good": layout.current.resolve().name, "previous": None})
+        found = list(faults(layout))
+        with audit.recorded(layout, "fix its records", [fault["message"] for fault in found]):
+            for fault in found:
+                _fix(layout, fault)
+
+
+def _fix(layout: Layout, fault: RecordFault) -> None:
+    part, path = fault["part"], Path(fault["path"])
+    if part in ("marker", "history", "start", "replicas", "withdrawals", "previous release"):
+        say(f"fixing: {fault['message']}")
+        delete(path)
+    if part == "marker":
+        write_text(path, records.MARKER.text(restored_marker(layout)))
+    elif part == "history":
+        history.write(layout, history.read(layout))
+    elif part == "start":
+        history.note_start(layout, history.services(layout)[path.stem])
+    elif part == "previous release":
+        say("there is no previous release to go back to now")
+        history.write(layout, {**history.read(layout), "good": layout.current.resolve().name, "previous": None})

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Collection, Mapping
 
 from .. import trials
-from ..core import history, records
+from ..core import history, records, withdrawals
 from ..core.common import HostError, say
 from ..core.disk import delete, read_text, swap_link, write_text
 from ..core.layout import Layout
@@ -116,6 +116,7 @@ def _put_back(layout: Layout) -> None:
         name
         for name, entry in services.items()
         if "endpoint" in entry and recorded.get(name) != {"endpoint": entry["endpoint"], "serving": True}
+        if name not in withdrawals.applying_to(layout, services)
     ]
     calls = {
         f"{name} {key}": call for name in left_out if name in health for key, call in health[name]["ready"].items()

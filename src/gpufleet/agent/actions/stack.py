@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator
 
-from ..core import fingerprint, history, records
+from ..core import audit, fingerprint, history, records
 from ..core.common import HostError, run, say
 from ..core.disk import delete, swap_link, write_text
 from ..core.layout import LEFT_OVER, Layout, site_packages, stack_environment
@@ -49,7 +49,7 @@ def _services_on(layout: Layout, stack: str) -> list[str]:
 
 def install(layout: Layout, stack: StackRequest, sources: SourceSettings | None) -> None:
     """Make the stack whole, from the files in the cache. With `sources`, those that it lacks are downloaded."""
-    with changing(layout):
+    with changing(layout), audit.recorded(layout, f"install the stack {stack['id']}"):
         builder = _Builder(layout, stack, Sources(**sources) if sources else None)
         record = records.read(builder.folder / fingerprint.RECORD, records.STACK)
         changes = fingerprint.compare(builder.folder, record, deep=False) if record else []
@@ -242,7 +242,7 @@ def _op_variables(folder: Path, build: Build) -> dict[str, str]:
 
 def invalidate(layout: Layout, stack: str, wheel: str | None) -> None:
     """Make the next deploy build the stack anew, and with `wheel` its ops too."""
-    with changing(layout):
+    with changing(layout), audit.recorded(layout, f"mark the stack {stack} to be built anew"):
         if wheel:
             delete(layout.wheels / wheel)
         delete(layout.stacks / stack / fingerprint.RECORD)

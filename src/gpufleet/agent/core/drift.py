@@ -49,7 +49,7 @@ def _reasons_to_restart(wanted: ServiceEntry, seen: SeenService) -> list[str]:
     if seen["outdated"]:
         reasons.append("it must load its restored packages or models")
     if not seen["enabled"]:
-        reasons.append("it would not start at boot")
+        reasons.append("it was taken out of service" if seen["state"] == "stopped" else "it would not start at boot")
     # A drop-in is the operator's own: a restart would not undo it.
     if not seen["overrides"]:
         reasons += [f"it runs with another {name}" for name in changed_variables(wanted, seen)]

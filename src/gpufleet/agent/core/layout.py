@@ -37,6 +37,7 @@ class Layout:
         records = self.host_records()
         self.history, self.failure, self.lease, self.acceptance, self.firewall, self.owner, self.placements = records
         self.rotation, self.follower = self.state / "host/rotation.json", self.state / "host/follower"
+        self.withdrawals, self.changes = self.state / "host/withdrawn.json", self.state / "host/changes.jsonl"
         # Beside the records and beside the units, which may be on another disk.
         self.spares = [self.state / "spare", UNITS / f".gpufleet-spare-{quote(str(self.prefix), safe='')[-200:]}"]
         self.flock = self.prefix / ".lock"

@@ -25,7 +25,7 @@ RENEW_SECONDS = 30
 LEASE_SECONDS = 3 * RENEW_SECONDS
 WAIT_FIX = f"Wait until it has finished. If it has died, its lease ends within {LEASE_SECONDS} s."
 
-# Who sent this request: `token`, `who` and, if it runs on this machine, its `pid`.
+# Who sent this request: `token`, `who`, `user`, `command` and, if it runs on this machine, its `pid`.
 caller: Json = {}
 
 

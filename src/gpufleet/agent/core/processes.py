@@ -31,6 +31,10 @@ def _words(pid: int, name: str) -> list[str] | None:
         return None
 
 
+def command_of(pid: int) -> list[str]:
+    return _words(pid, "cmdline") or []
+
+
 def environment_of(pid: int) -> dict[str, str] | None:
     """None where the process is gone, or is not ours to read."""
     words = _words(pid, "environ")
@@ -181,8 +185,7 @@ def _listener(row: list[str], pid: int | None) -> readings.Listener:
         return found
     with suppress(OSError):
         found["cwd"] = os.readlink(f"/proc/{pid}/cwd")
-    command = _words(pid, "cmdline") or []
-    return {**found, "pid": pid, "command": command, "env": environment_of(pid), "limits": limits_of(pid)}
+    return {**found, "pid": pid, "command": command_of(pid), "env": environment_of(pid), "limits": limits_of(pid)}
 
 
 def listeners() -> list[readings.Listener]:

@@ -14,7 +14,17 @@ from .disk import Damaged, read_record
 
 if TYPE_CHECKING:
     from ..protocol.readings import Acceptance, FirewallRecord, LeaseRecord, Owner, Placements
-    from ..protocol.releases import FailureRecord, HealthRecord, History, Release, Rotation, RoutingTable, Started
+    from ..protocol.releases import (
+        Change,
+        FailureRecord,
+        HealthRecord,
+        History,
+        Release,
+        Rotation,
+        RoutingTable,
+        Started,
+        Withdrawals,
+    )
     from ..protocol.stacks import Marker, StackRecord
 
 T = TypeVar("T", bound=Mapping[str, Any])
@@ -74,25 +84,35 @@ ROTATION: Kind[Rotation] = Kind(
 ROUTES: Kind[RoutingTable] = Kind(
     1, {"complete": bool, "hosts": {"*": {"epoch": str, "serial": int, "replicas": list}}}
 )
+WITHDRAWALS: Kind[Withdrawals] = Kind(1, {"services": {"*": {"reason": str, "gpus": [str], "time": _NUMBER}}})
+CHANGE: Kind[Change] = Kind(
+    1,
+    {
+        **dict.fromkeys(("id", "who", "command", "what", "result"), str),
+        "time": _NUMBER,
+        "details": [str],
+        "error": _NAME,
+    },
+)
 FAILURE: Kind[FailureRecord] = Kind(1, {"logs": {"*": str}})
 LEASE: Kind[LeaseRecord] = Kind(
     1, {**dict.fromkeys(("token", "who", "since", "boot"), str), "session": object, "renewed": _NUMBER}
 )
 
 
-def _fits(value: Any, shape: Any) -> bool:
+def fits(value: Any, shape: Any) -> bool:
     if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+        return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
     if not isinstance(shape, dict) or not isinstance(value, dict):
         return not isinstance(shape, dict) and isinstance(value, shape)
     if "*" in shape:
-        return all(_fits(item, shape["*"]) for item in value.values())
-    return all(key in value and _fits(value[key], part) for key, part in shape.items())
+        return all(fits(item, shape["*"]) for item in value.values())
+    return all(key in value and fits(value[key], part) for key, part in shape.items())
 
 
 def read_strictly(path: Path, kind: Kind[T]) -> T | None:
     record = read_record(path, kind.format)
-    if record is not None and not _fits(record, kind.shape):
+    if record is not None and not fits(record, kind.shape):
         raise Damaged(path)
     return cast("T | None", record)
 

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
 [include]
 files=programs/*.conf
 """
+LINE_BYTES = 2000
 _STATES: dict[str, ServiceState] = {
     "RUNNING": "running",
     "STARTING": "running",
@@ -167,7 +169,23 @@ class Supervisor:
 
     def log(self, service: str, lines: int) -> str:
         path = self.layout.logs / f"{service}.log"
-        return tail("".join(_end_of(file, 2000 * lines) for file in (Path(f"{path}.1"), path)), lines)
+        return tail("".join(_end_of(file, LINE_BYTES * lines) for file in (Path(f"{path}.1"), path)), lines)
+
+    def log_after(self, service: str, cursor: str, lines: int) -> tuple[str, str]:
+        """As under systemd. The cursor is a file's inode and a place in it, and so outlasts a rotation."""
+        path, unread = self.layout.logs / f"{service}.log", b""
+        inode, _, place = cursor.partition(":")
+        for one in (Path(f"{path}.1"), path):
+            with suppress(FileNotFoundError), open(one, "rb") as file:
+                status = os.fstat(file.fileno())
+                is_same = str(status.st_ino) == inode
+                if place and not is_same and one != path:
+                    continue  # it was read before its rotation
+                start = int(place) if is_same and int(place) <= status.st_size else 0
+                start = file.seek(max(start, status.st_size - LINE_BYTES * lines))
+                whole = b"".join(file.read().rpartition(b"\n")[:2]) if place and one == path else file.read()
+                unread, cursor = unread + whole, f"{status.st_ino}:{start + len(whole)}"
+        return unread.decode(errors="replace"), cursor
 
     def quit_if_idle(self) -> None:
         programs = self._programs()

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 RECENT_SECONDS = 600
 _PROPERTIES = "Id,ActiveState,SubState,MainPID,NRestarts,DropInPaths,Environment"
+_JOURNAL = ("journalctl", "--quiet", "--all", "--output=cat")
+_CURSOR = "-- cursor: "
 
 
 def booted() -> bool:
@@ -32,7 +34,7 @@ def systemctl(*arguments: str) -> str:
 
 
 def journal(unit: str, lines: int) -> str:
-    return run(["journalctl", "--quiet", "--all", "--output=cat", f"--lines={lines}", "-u", unit], 30)
+    return run([*_JOURNAL, f"--lines={lines}", "-u", unit], 30)
 
 
 def is_enabled(unit: str) -> bool:
@@ -128,3 +130,10 @@ class Systemd:
 
     def log(self, service: str, lines: int) -> str:
         return journal(unit_name(service), lines)
+
+    def log_after(self, service: str, cursor: str, lines: int) -> tuple[str, str]:
+        """What was logged since that cursor or, without one, the last lines. Also return the next cursor."""
+        start = f"--after-cursor={cursor}" if cursor.startswith("s=") else f"--lines={lines}"
+        said = run([*_JOURNAL, "--show-cursor", start, "-u", unit_name(service)], 30)
+        text, _, last = said.rstrip("\n").rpartition("\n")
+        return (text, last[len(_CURSOR) :]) if last.startswith(_CURSOR) else (said, cursor)

@@ -34,7 +34,7 @@ def _dmi(*names: str) -> str:
     return " ".join(filter(None, (attribute(DMI / name) for name in names)))
 
 
-def _cpu() -> str:
+def cpu() -> str:
     text = text_or_empty(CPUS)
     models = re.findall(r"(?m)^model name\s*: (.*)", text)
     sockets = re.findall(r"(?m)^physical id\s*: (.*)", text)
@@ -50,7 +50,7 @@ def _system() -> dict[str, str]:
         "Board": _dmi("board_vendor", "board_name"),
         "Board's serial number": _dmi("board_serial"),
         "BIOS": _dmi("bios_vendor", "bios_version", "bios_date"),
-        "CPU": _cpu(),
+        "CPU": cpu(),
         "Memory": f"{kernel.memory()['total'] / 2**30:.0f} GiB",
         "System": f"{release}, kernel {os.uname().release}",
     }

@@ -60,6 +60,10 @@ class MemoryV2(Structure):
     _fields_ = [("version", c_uint), *((name, c_uint64) for name in ("total", "reserved", "free", "used"))]
 
 
+class Utilization(Structure):
+    _fields_ = [("gpu", c_uint), ("memory", c_uint)]
+
+
 class FabricInfo(Structure):
     _fields_ = [("clusterUuid", c_uint8 * 16), ("status", c_uint), ("cliqueId", c_uint), ("state", c_uint)]
 

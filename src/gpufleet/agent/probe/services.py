@@ -51,6 +51,7 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
                 "env": (processes.environment_of(seen["pid"]) if seen["pid"] else None) or configured,
                 "definition": read_text(holder.definition(name)),
                 "digest": started["digest"],
+                "started": started["time"],
                 "loaded": started.get("loaded"),
                 "outdated": started.get("outdated", False),
                 "drain_timeout": drain.get("timeout") if isinstance(drain, dict) else None,

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, cast
 
-from ..core import fingerprint, history, lease, processes, records, systemd, users
+from ..core import fingerprint, history, lease, processes, records, systemd, users, withdrawals
 from ..core.common import at_once, which
 from ..core.disk import Damaged, digest_of
 from ..core.layout import RELEASE, Layout
@@ -98,6 +98,7 @@ def _in_prefix(layout: Layout, secrets: Secrets, deep: bool, validating: bool) -
         "acceptance": lambda: _acceptance(layout),
         "firewall": lambda: firewall.observe(layout),
         "placements": lambda: _placements(layout),
+        "withdrawn": lambda: withdrawals.read(layout),
         "stack": lambda: current_stack(layout, deep, validating),
         "stacks": lambda: other_stacks(layout, deep, validating),
         "wheels": lambda: [path.parent.name for path in layout.wheels.glob("*/*.whl")],

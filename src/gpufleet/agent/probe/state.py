@@ -25,6 +25,7 @@ def _records(layout: Layout) -> Iterator[tuple[str, Path, Kind[Any]]]:
     yield "firewall", layout.firewall, records.FIREWALL
     yield "acceptance", layout.acceptance, records.ACCEPTANCE
     yield "replicas", layout.placements, records.PLACEMENTS
+    yield "withdrawals", layout.withdrawals, records.WITHDRAWALS
     yield "lease", layout.lease, records.LEASE
     current = layout.current.resolve().name
     listed: set[Path] = set()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from .platform import Clock, PciDevice, Platform, RdmaPort
-from .releases import History, Release, Secrets, SeenService
+from .releases import History, Release, Secrets, SeenService, Withdrawal
 from .stacks import Extensions, HostToolkit, ModelName, Proof, SeenStack
 from .tooling import DeepSpeed, Toolkit, Torch
 
@@ -402,6 +402,7 @@ class Parts(TypedDict, total=False):
     acceptance: Callable[[], Acceptance | None]
     firewall: Callable[[], Firewall | None]
     placements: Callable[[], dict[str, Placement]]
+    withdrawn: Callable[[], dict[str, Withdrawal]]
     stack: Callable[[], SeenStack | None]
     stacks: Callable[[], dict[str, SeenStack]]
     wheels: Callable[[], list[str]]
@@ -442,3 +443,9 @@ class Logs(TypedDict):
     logs: dict[str, str]
     unread: dict[str, str]
     """Why the others could not be read."""
+
+
+class LogTail(TypedDict):
+    lines: list[str]
+    cursor: str
+    """Where they end."""

@@ -103,6 +103,28 @@ class History(TypedDict):
     """When the run that changed them began."""
 
 
+class Change(TypedDict):
+    id: str
+    time: float
+    who: str
+    command: str
+    what: str
+    details: list[str]
+    result: Literal["ok", "failed", "unfinished"]
+    error: str | None
+
+
+class Withdrawal(TypedDict):
+    reason: str
+    gpus: list[str]
+    """The UUIDs of those that the service had."""
+    time: float
+
+
+class Withdrawals(TypedDict):
+    services: dict[str, Withdrawal]
+
+
 class Started(TypedDict):
     digest: str | None
     time: float
@@ -169,6 +191,7 @@ class SeenService(TypedDict):
     env: dict[str, str] | None
     definition: str | None
     digest: str | None
+    started: float
     loaded: str | None
     outdated: bool
     drain_timeout: float | None

@@ -184,3 +184,16 @@ class ArchiveRequest(TypedDict):
     parts: list[PlacedFile]
     recipe: ArchiveRecipe | None
     """None for a finished archive, which is its only part."""
+
+
+LeftoverKind = Literal["download", "ops", "archive", "stack", "model"]
+
+
+class Leftover(TypedDict):
+    """Something of gpufleet's that no kept release needs."""
+
+    kind: LeftoverKind
+    path: str
+    bytes: int
+    stays: str | None
+    """Why it is not deleted all the same."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, Literal
 
-from ...core import processes, systemd
+from ...core import audit, processes, systemd
 from ...core.common import HostError, run, run_to_the_end, say
 from ...core.disk import write_record, write_text
 from ...core.layout import UNITS, Layout
@@ -102,7 +102,7 @@ def _enable_fabric_manager(wanted: DriverRequest) -> None:
 
 
 def driver(layout: Layout, wanted: DriverRequest) -> None:
-    with _packages(layout, wanted) as packages:
+    with _packages(layout, wanted) as packages, audit.recorded(layout, "install the NVIDIA driver"):
         packages.check_driver()
         packages.add_repository()
         _record("installing", packages, packages.wanted["held"])
@@ -125,7 +125,7 @@ def driver(layout: Layout, wanted: DriverRequest) -> None:
 
 def fabric_manager(layout: Layout, wanted: DriverRequest, version: str, present: bool) -> None:
     """Install and start Fabric Manager, beside a driver that stays as it is."""
-    with _packages(layout, wanted) as packages:
+    with _packages(layout, wanted) as packages, audit.recorded(layout, f"set up Fabric Manager {version}"):
         over_infiniband = wanted["switches"] == "infiniband"
         if not present or (over_infiniband and not (NVLSM.exists() and shutil.which("ibstat"))):
             packages.check_fabric_manager(None if present else version)
@@ -153,6 +153,7 @@ def fix_source(layout: Layout) -> None:
 def reboot(layout: Layout) -> None:
     """Reboot after a moment, so that this command can still answer."""
     with flocked(layout):
+        audit.note(layout, "reboot")
         say("rebooting")
         run(
             ["systemd-run", "--quiet", "--on-active=2", "--timer-property=AccuracySec=100ms", "systemctl", "reboot"], 60

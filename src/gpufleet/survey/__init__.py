@@ -1,0 +1,1 @@
+"""A first look at hosts that gpufleet knows nothing about."""

@@ -1,0 +1,1 @@
+"""Validating again and again: what has changed, who is told, and what may be healed."""
