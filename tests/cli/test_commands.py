@@ -120,8 +120,19 @@ def test_a_missing_secret_stops_the_deploy_before_any_change(workspace, local):
 def test_a_bundle_that_was_never_made_is_a_warning_in_plan_and_stops_a_deploy(workspace, local):
     workspace.write({"@local": local | {"bundle": "bundle"}})
     assert "lacks org/model@main" in workspace.run("invoke", "plan").stdout
+    workspace.run("invoke", "plan", "--strict", status=1)
     assert "Run `invoke bundle --stack cu130`" in workspace.run("invoke", "deploy", status=1).stderr
     assert not (workspace.path / "prefix").exists()
+
+
+def test_plan_shows_settings_a_missing_token_and_that_the_deploy_has_more(workspace, local):
+    workspace.write({"@local": local | {"hub_token": {"env": "NOT_SET_HERE"}}})
+    with open(workspace.path / "deploys/serve.py", "a") as file:
+        file.write("from pyinfra.operations import apt\napt.packages(['htop'])\n")
+    said = workspace.run("invoke", "plan", "--diff", "--strict", status=1).stdout
+    assert "WARN a deploy will stop here: hub_token: the environment variable NOT_SET_HERE" in said
+    assert "    +    --model-path " in said
+    assert "also has operations of your own, which this plan does not show: apt.packages (line 11)" in said
 
 
 def test_plan_prints_one_json_document_and_takes_group_data(workspace, local):
@@ -139,7 +150,7 @@ def test_plan_prints_one_json_document_and_takes_group_data(workspace, local):
 
 
 def test_looking_and_dry_runs_change_nothing(workspace, local):
-    for task in ("deploy", "demo", "down", "restart", "bundle", "lock"):
+    for task in ("deploy", "demo", "down", "restart", "bundle", "lock", "prune", "watch"):
         assert workspace.run("invoke", task, "--dry").stdout == f"would run: gpufleet {task}\n"
     workspace.run("pyinfra", "--dry", "inventory/gpu.py", "deploys/serve.py")
     assert "not deployed" in workspace.run("invoke", "status", status=1).stdout

@@ -50,9 +50,23 @@ def test_host_ranges():
     assert host_ranges(["n8", "n9", "n10", "n12", "n13", "ctl", "m01"]) == "n[8-10], n12, n13, ctl, m01"
 
 
-def test_faults_come_first_and_do_not_steer_the_terminal():
+def test_passes_are_counted_unless_asked_for():
+    assert "fine" not in text_of(FINDINGS) and text_of(FINDINGS).endswith("1 fail, 1 unknown, 1 warn, 1 pass")
+    assert "fine" in next(findings_text(FINDINGS, False, passes=["gpu.health"])).plain
+
+
+def test_the_page_lists_services_and_leads_from_a_cell_to_its_fault():
+    fleet = troubled(3)
+    fleet.hosts["ctl-01"]["fastchat_api"] = {"listen": "0.0.0.0"}
+    html = page_of(fleet)
+    assert "<td>vicuna, model<td><code>http://192.0.2.1:8000</code>" in html
+    assert "<td>gpu-01<td>vicuna<td>fastchat_worker<td>running<td>0,1<td>vicuna, model<td>" in html
+    assert set(re.findall(r'href="#([\w-]+)', html)) == set(re.findall(r'<tr id="([\w-]+)', html)) != set()
+
+
+def test_failures_come_last_and_do_not_steer_the_terminal():
     text = text_of([*FINDINGS[2:], Finding("fail", "\x1b[2J[bold]broke", "Fix it.", "z", "c")])
-    assert [line.split()[:2] for line in text.splitlines()[:2]] == [["z", "FAIL"], ["fix:", "Fix"]]
+    assert [line.split()[:2] for line in text.splitlines()[-4:-2]] == [["z", "FAIL"], ["fix:", "Fix"]]
     assert "[2J[bold]broke" in text
     assert "\x1b" not in text
 
@@ -77,7 +91,7 @@ def test_the_page_shows_gpus_and_links_and_needs_nothing_else():
     fleet.snapshots["gpu-01"].driver.gpus[2].processes[0].name = "<script>"
     html = page_of(fleet)
     assert "&lt;script&gt; (pid 4102 of ada)" in html
-    assert not re.search(r"<script|src=|href=\"(?!data:)|url\(", html)
+    assert not re.search(r"<script|src=|href=\"(?!data:|#)|url\(", html)
     links = re.findall(r'badge (\w+)">[^<]*</span><td>([^<]+) → ([^<]+)', html)
     assert [link[1:] for link in links if link[0] != "pass"] == [
         ("fastchat-controller on ctl-01", "vicuna on gpu-02"),
