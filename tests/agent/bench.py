@@ -132,13 +132,13 @@ class Bench:
         return [fault["part"] for fault in state.examine(self.layout)["faults"]]
 
     def files(self):
-        """Every file and link, with its content."""
+        """Every file and link with its content, but for the record of changes."""
         return {
             str(path.relative_to(self.layout.prefix)): hashlib.md5(path.read_bytes()).hexdigest()
             if path.is_file()
             else ""
             for path in self.layout.prefix.rglob("*")
-            if not path.is_dir() or path.is_symlink()
+            if (not path.is_dir() or path.is_symlink()) and path != self.layout.changes
         }
 
 

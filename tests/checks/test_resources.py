@@ -96,11 +96,22 @@ def test_a_hung_driver_stops_a_deploy_and_is_no_known_fault(fleet, whole_driver)
     assert refusals(fleet.changes("h"))
 
 
+def test_where_all_differ_none_passes_for_the_usual():
+    fleet = FakeFleet({"a": {}, "b": {}, "c": {}}, driver=driver())
+    fleet.groups = {"old": list("abc")}
+    for name, model in zip("bc", ("A30", "A40"), strict=True):
+        fleet.snapshots[name].driver = driver(name=model)
+    said = "warn: the hosts of the group old differ in their GPUs: 1 x A100, 1 x A30, 1 x A40"
+    assert fleet.said("group.uniform").splitlines() == [said] * 3
+
+
 def test_the_odd_one_out_of_a_group_is_named():
     fleet = FakeFleet({"a": {"stack": "cu128"}, "b": {}, "c": {}, "alone": {"stack": "cu128"}}, driver=driver([0, 0]))
     fleet.groups = {"nodes": ["a", "b", "c"], "other": ["alone"]}
-    assert "the host has stack cu128, but 2 of nodes have cu130" in fleet.only_fault("warn", "a", "group.uniform")
+    assert "the host has stack cu128, but 2 hosts of the group nodes have cu130" in fleet.only_fault(
+        "warn", "a", "group.uniform"
+    )
     fleet.snapshots["c"].driver = driver([0, 0], "580.65.06", name="A30")
     said = fleet.said("group.uniform", limit=["c"])
-    assert said.startswith("warn: the host has driver 580.65.06, but 2 of nodes have 580.95.05; ")
-    assert said.endswith("the host has GPUs 2 x A30, but 2 of nodes have 2 x A100")
+    assert said.startswith("warn: the host has driver 580.65.06, but 2 hosts of the group nodes have 580.95.05; ")
+    assert said.endswith("the host has GPUs 2 x A30, but 2 hosts of the group nodes have 2 x A100")

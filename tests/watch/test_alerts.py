@@ -53,6 +53,7 @@ def test_a_fault_that_cannot_be_looked_for_has_not_cleared(fleet):
     fleet.snapshots["a"] = snapshot
     assert fleet.heads() == ["CLEARED host.reachable on a"]
     fleet.spoil("a", errors=None)
+    fleet.hosts["a"]["ignore_checks"] = ["gpu.uniform"]
     snapshot.driver.gpus[0].unread = {"ecc_errors": "Unknown Error"}
     assert fleet.heads() == ["UNKNOWN gpu.health on a"]
     assert fleet.round(limit=["b"]) == fleet.round() == []

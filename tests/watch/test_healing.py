@@ -71,7 +71,7 @@ def _unrouted(fleet):
         lambda fleet: fleet.stop("b", "chat"),
         lambda fleet: fleet.snapshots.pop("b"),
         lambda fleet: fleet.hosts["b"].update(maintenance=True),
-        lambda fleet: fleet.results.update({("b", "chat", "generation"): {"text": "!!!!!!!!"}}),
+        lambda fleet: fleet.results.update({("b", "chat", "generate"): {"text": "!!!!!!!!"}}),
         _unrouted,
     ],
 )
@@ -192,6 +192,8 @@ def test_edited_files_are_restored_one_host_at_a_time_and_never_under_the_last_r
 
 def test_a_replica_that_spans_hosts_goes_and_returns_whole(tmp_path):
     fleet = Watched(tmp_path, "abcd", span_hosts=2)
+    for host in fleet.hosts.values():
+        host["ignore_checks"] = ["host.firewall"]
     fleet.spoil("b")
     assert (fleet.heads(heal=True), fleet.out()) == (["FAIL gpu.health on b"], "ab")
     assert [one.host for one in fleet.decision.withdrawals[0].members] == ["a", "b"]
@@ -204,7 +206,7 @@ def test_a_deploy_leaves_it_out_until_its_gpu_is_well_or_it_gets_another(fleet):
     fleet.spoil("a")
     fleet.withdraw("a")
     assert fleet.steps() == {}
-    assert fleet.shown("a")["notes"][0]["message"] == "chat stays out of traffic: GPU 0: 2 uncorrected ECC errors"
+    assert fleet.shown("a")["notes"][-1]["message"] == "chat stays out of traffic: GPU 0: 2 uncorrected ECC errors"
     assert fleet.faults() == [("a", "gpu.health")]
     fleet.hosts["a"]["serve"] = [fleet.entry | {"gpus": [1]}]
     assert fleet.steps() == {"a": ["start chat: its settings have changed"]}

@@ -6,24 +6,25 @@ Warnings, errors, gpufleet's progress and a deploy's own messages stay as they a
 import gpufleet.transport.gevent_patch  # noqa: F401, I001
 
 import logging
+import sys
 
-import click
-
+from gpufleet.text import printable
 from gpufleet.transport import compat
 
 
 def _plain(record: logging.LogRecord) -> bool:
-    text = click.unstyle(record.getMessage())
+    text = printable(record.getMessage())
     if record.levelno != logging.INFO or not compat.is_pyinfras_own(record):
         if text.startswith("--> "):
-            click.echo(
-                f"gpufleet: {text[4:].removeprefix('pyinfra error: ').removeprefix('pyinfra error in ')}", err=True
+            print(
+                f"gpufleet: {text[4:].removeprefix('pyinfra error: ').removeprefix('pyinfra error in ')}",
+                file=sys.stderr,
             )
         return not text.startswith("--> ")
     if text.startswith("--> Starting"):
-        click.echo(f"==> {text.partition('operation:')[2].strip()}", err=True)
+        print(f"==> {text.partition('operation:')[2].strip()}", file=sys.stderr)
     elif text.endswith(" Success"):
-        click.echo(f"{text.removesuffix('Success')}changed", err=True)
+        print(f"{text.removesuffix('Success')}changed", file=sys.stderr)
     return False
 
 

@@ -16,21 +16,21 @@ from ..probe.state import faults
 if TYPE_CHECKING:
     from ..protocol.readings import RecordFault
 
+FIXED = ("marker", "history", "start", "replicas", "withdrawals", "previous release")
+
 
 def fix_records(layout: Layout) -> None:
     """What the host can work out by itself. The deploy's other steps write the release, stack and firewall anew."""
     with flocked(layout):
-        found = list(faults(layout))
-        with audit.recorded(layout, "fix its records", [fault["message"] for fault in found]):
-            for fault in found:
+        for fault in (fault for fault in list(faults(layout)) if fault["part"] in FIXED):
+            with audit.recorded(layout, "fix a record", [fault["message"]]):
                 _fix(layout, fault)
 
 
 def _fix(layout: Layout, fault: RecordFault) -> None:
     part, path = fault["part"], Path(fault["path"])
-    if part in ("marker", "history", "start", "replicas", "withdrawals", "previous release"):
-        say(f"fixing: {fault['message']}")
-        delete(path)
+    say(f"fixing: {fault['message']}")
+    delete(path)
     if part == "marker":
         write_text(path, records.MARKER.text(restored_marker(layout)))
     elif part == "history":
