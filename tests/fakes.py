@@ -139,6 +139,8 @@ def after_deploy(plan):
     }
     for entry in (entry for entry in plan.release["services"] if "reload" in entry):
         services[entry["name"]]["loaded"] = reloadable_digest(entry)
+    for one in plan.services:
+        services[one.name]["pools"] = one.spec.pools(one)
     listeners = [
         {
             "address": one.bind,

@@ -14,7 +14,7 @@ def sick(host):
     host.further_keys = lambda name, text: {"gpus": [f"GPU-{name}{'!' * text.endswith('!')}"]}
     host.switch(w1="1", w2="1")
     host.manager.events.clear()
-    release.withdraw_replicas(host.layout, {"w1": "ECC"})
+    release.withdraw_replica(host.layout, "w1", "ECC", [])
     assert host.manager.events == ["drain w1", "stop w1"]
     return host
 
@@ -31,9 +31,13 @@ def test_no_deploy_rollback_or_restart_starts_a_withdrawn_service(sick):
     assert (sick.manager.running.keys(), withdrawals.read(sick.layout)) == ({"w1", "w2"}, {})
 
 
-def test_on_another_gpu_it_starts(sick):
+def test_on_another_gpu_it_starts_and_no_rollback_moves_it_to_a_faulty_one(sick):
     sick.switch(w1="2!", w2="1")
     assert (sick.manager.running["w1"], withdrawals.read(sick.layout)) == ("2!", {})
+    with pytest.raises(HostError, match="w1 would return to the faulty GPU-w1"):
+        release.go_back(sick.layout, [], faulty=["GPU-w1"])
+    release.go_back(sick.layout, [], faulty=["GPU-w2"])
+    assert sick.manager.running == {"w1": "1", "w2": "1"}
 
 
 def test_one_that_does_not_come_up_stays_withdrawn(sick):
@@ -90,5 +94,5 @@ def test_a_full_disk_keeps_no_replica_in_traffic(small_disk_host):
     host.further_keys = lambda name, text: {"gpus": ["GPU-0"]}
     host.switch(w1="1")
     fill(host.layout.prefix.parent)
-    release.withdraw_replicas(host.layout, {"w1": "ECC"})
+    release.withdraw_replica(host.layout, "w1", "ECC", [])
     assert (host.manager.running, list(withdrawals.read(host.layout))) == ({}, ["w1"])

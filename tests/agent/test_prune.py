@@ -44,7 +44,7 @@ def test_only_what_no_kept_release_and_no_plan_needs_goes(host):
     theirs = [
         layout.files / "notes",
         layout.models / "mine/v1/weights",
-        layout.stacks / "mine/x",
+        layout.stacks / "backup-202612311200/x",
         models["annotated"] / "notes",
     ]
     stay = [*map(add_file, theirs), staged, *(models[name] / "weights" for name in names[1:4])]
@@ -68,7 +68,7 @@ def test_a_model_that_another_host_or_a_process_may_use_stays(host, tmp_path, mo
         "org--own": None,
     }
     assert all(fates(prune.free(shared, [], [str(host.layout.models)])).values())
-    (tmp_path / "etab").write_text(f"{host.layout.prefix}\t*(ro)\n")
+    (tmp_path / "etab").write_text(f"{models[1]}\t*(ro)\n")
     with monkeypatch.context() as patch:
         patch.setattr(prune, "EXPORTS", tmp_path / "etab")
         assert all(fates(prune.free(shared, [], [])).values())
@@ -88,11 +88,12 @@ def test_a_models_folder_that_is_mounted_may_be_shared(public, mount, monkeypatc
         assert (model / "weights").exists()
 
 
-def test_nothing_goes_while_a_kept_release_cannot_be_read(host):
+@pytest.mark.parametrize("record", ["releases/{}/release.json", "state/host/history.json"])
+def test_nothing_goes_while_a_kept_release_cannot_be_read(host, record):
     previous = host.switch(a="1")
     host.switch(a="2")
     model = add_model(host.layout, "m")
-    (host.layout.releases / previous / "release.json").write_text("{")
+    (host.layout.prefix / record.format(previous)).write_text("{")
     with pytest.raises(HostError, match="what it needs is unknown"):
         prune.free(host.layout, [], [])
     assert model.exists()

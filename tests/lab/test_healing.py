@@ -130,7 +130,7 @@ def test_history_tells_who_did_what(site):
         ("deploy", "switch", "ok"),
         ("heal", "put", "ok"),
     ]
-    assert changes[2]["details"] == ["chat: GPU 0: 2 uncorrected ECC errors"]
+    assert changes[2]["details"] == ["GPU 0: 2 uncorrected ECC errors"]
     assert "chat: + Environment=NOTE=2" in changes[3]["details"]
     assert changes[0]["who"].startswith("root@") and "pw-" not in json.dumps(changes)
 

@@ -25,7 +25,9 @@ def test_each_changed_setting_is_a_line_and_no_secret_is_shown(manager):
 
     fleet = FakeFleet({"h": worker(manager, env=env("old"))})
     assert list(host_diff(fleet.changes("h"))) == []
-    fleet.hosts["h"] = worker(manager, env=env("new"), revision="v2", args=["--hub-token", "hush"])
+    fleet.hosts["h"] = worker(
+        manager, env=env("new"), revision="v2", args=["--hub-token", "a,hush", "hush", "--db-pass=it's hush"]
+    )
     fleet.snapshots["h"].services["w"].stale_secrets = ["api_key"]
     lines = list(host_diff(fleet.changes("h")))
     said, variable = "\n".join(lines), "Environment=" if manager == "systemd" else "export "

@@ -8,6 +8,7 @@ from gpufleet.report.entries import merged
 from gpufleet.report.findings import findings_text
 from gpufleet.report.machines import junit, prometheus
 from gpufleet.validation.findings import Finding, Measurement
+from tests.fakes import after_deploy
 from tests.report.fleets import page_of, troubled
 
 AWKWARD = '<script>"a" & \\ \x1b[2J\x00\n'
@@ -57,7 +58,8 @@ def test_passes_are_counted_unless_asked_for():
 
 def test_the_page_lists_services_and_leads_from_a_cell_to_its_fault():
     fleet = troubled(3)
-    fleet.hosts["ctl-01"]["fastchat_api"] = {"listen": "0.0.0.0"}
+    fleet.hosts["ctl-01"]["fastchat_api"] = {"listen": "0.0.0.0", "api_key": {"env": "KEY"}}
+    fleet.snapshots["ctl-01"] = after_deploy(fleet.plan()["ctl-01"])
     html = page_of(fleet)
     assert "<td>vicuna, model<td><code>http://192.0.2.1:8000</code>" in html
     assert "<td>gpu-01<td>vicuna<td>fastchat_worker<td>running<td>0,1<td>vicuna, model<td>" in html

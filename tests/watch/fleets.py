@@ -7,8 +7,9 @@ from gpufleet.snapshot.records import Withdrawal
 from gpufleet.validation.findings import all_well
 from gpufleet.watch.alerts import as_text
 from gpufleet.watch.healing import Decision, decide
-from gpufleet.watch.rounds import Healed, summarise
+from gpufleet.watch.rounds import Healed
 from gpufleet.watch.store import open_store
+from gpufleet.watch.summary import summarise
 from gpufleet.watch.watcher import Watcher
 from tests.plan.replicated import Replicated
 
@@ -46,7 +47,8 @@ class Watched(Replicated):
             for name, services in self.decision.returns.items():
                 for one in services:
                     self.put_back(name, one)
-            watcher.take_healed(Healed(done=self.decision.steps), self.now)
+            withdrawn = [(one.host, one.name) for out in self.decision.withdrawals for one in out.members]
+            watcher.take_healed(Healed(done=self.decision.steps, withdrawn=withdrawn), self.now)
         return list(map(as_text, self.alerts))
 
     def heads(self, **options):

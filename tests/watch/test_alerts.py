@@ -55,8 +55,11 @@ def test_a_fault_that_cannot_be_looked_for_has_not_cleared(fleet):
     fleet.spoil("a", errors=None)
     fleet.hosts["a"]["ignore_checks"] = ["gpu.uniform"]
     snapshot.driver.gpus[0].unread = {"ecc_errors": "Unknown Error"}
+    assert fleet.round() == fleet.round(limit=["b"]) == []
+    snapshot.driver.gpus[1].unread = snapshot.driver.gpus[0].unread
     assert fleet.heads() == ["UNKNOWN gpu.health on a"]
-    assert fleet.round(limit=["b"]) == fleet.round() == []
+    del snapshot.driver.gpus[0]
+    assert fleet.heads() == ["FAIL gpu.count on a", "UNKNOWN gpu.health on a"]
 
 
 def test_an_unknown_that_was_always_there_hides_no_clearing(fleet):
@@ -73,7 +76,7 @@ def test_a_host_that_leaves_is_said_to_be_unchecked(fleet):
     fleet.round()
     fleet.hosts["a"]["maintenance"] = True
     del fleet.hosts["b"], fleet.snapshots["b"]
-    (text,) = fleet.round()
+    text = fleet.round()[-1]
     assert "no longer checked: the host is in maintenance" in text and "the host has left the inventory" in text
 
 
@@ -108,11 +111,23 @@ def test_a_deploy_raises_no_alert_of_its_services_and_hides_no_gpu(fleet):
     assert fleet.heads() == ["FAIL service.running on a"]
 
 
-def test_a_first_webhook_gets_the_faults_that_only_a_terminal_has_seen(fleet):
+def test_a_first_webhook_gets_the_faults_that_only_a_terminal_has_seen(tmp_path):
+    fleet = Watched(tmp_path)
     fleet.spoil("a")
     assert fleet.heads(has_webhook=False) == [ECC]
     assert query(fleet, "SELECT count(*) FROM alerts WHERE waiting") == [(0,)]
     assert (fleet.heads(), fleet.heads()) == ([ECC], [])
+    fleet.spoil("a", errors=0)
+    fleet.round(has_webhook=False)
+    assert (fleet.round(), query(fleet, "SELECT count(*) FROM alerts WHERE waiting")) == ([], [(2,)])
+
+
+def test_a_first_round_that_fails_is_posted_once(tmp_path):
+    fleet = Watched(tmp_path, "a")
+    for _ in range(2):
+        with fleet.watcher() as watcher:
+            watcher.take_failure("it hangs", "", fleet.now)
+    assert query(fleet, "SELECT count(*) FROM alerts WHERE waiting") == [(1,)]
 
 
 def test_a_hosts_text_calls_no_channel(fleet):

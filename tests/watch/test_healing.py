@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.snapshot.hardware import Driver, Gpu, Xid
 from gpufleet.snapshot.records import Lease
+from gpufleet.watch.rounds import Memory
 from tests.fakes import WORKER, FakeFleet, driver, seen_route, sized
 from tests.watch.fleets import Watched
 
@@ -73,6 +74,10 @@ def _unrouted(fleet):
         lambda fleet: fleet.hosts["b"].update(maintenance=True),
         lambda fleet: fleet.results.update({("b", "chat", "generate"): {"text": "!!!!!!!!"}}),
         _unrouted,
+        lambda fleet: fleet.hosts["b"].update(ignore_checks=["vllm.generate", "model.embeddings"]),
+        lambda fleet: setattr(fleet.snapshots["b"].driver.gpus[0], "unread", {"ecc_errors": "no result"}),
+        lambda fleet: fleet.results.update({("edge", "gateway", "routes"): {"error": "no answer"}}),
+        lambda fleet: setattr(fleet.snapshots["b"].services["chat"], "pools", ["what it was deployed with"]),
     ],
 )
 def test_the_last_working_replica_stays(tmp_path, other):
@@ -81,6 +86,32 @@ def test_the_last_working_replica_stays(tmp_path, other):
     other(fleet)
     fleet.round(heal=True)
     assert (fleet.out(), fleet.notes("a")) == ("", LAST)
+
+
+def test_an_edit_that_is_not_deployed_stops_no_healing(fleet):
+    fleet.entry["env"] = {"NOTE": "new"}
+    fleet.spoil("a")
+    fleet.round(heal=True)
+    assert fleet.out() == "a"
+
+
+def test_a_step_needs_a_second_look_and_the_leases(fleet):
+    fleet.spoil("a")
+    fleet.found(Memory())
+    first = fleet.decision
+    assert (first.within(first, "ab").steps, first.within(first, "a").steps) == ([("a", "take out")], [])
+    fleet.spoil("a", errors=0)
+    wedge(fleet, "a")
+    fleet.found(Memory())
+    assert (fleet.decision.steps, fleet.decision.within(first, "ab").steps) == ([("a", "repair")], [])
+
+
+def test_restarts_count_against_the_cap(tmp_path):
+    fleet = Watched(tmp_path, "abcdefg")
+    fleet.max_out = "2"
+    wedge(fleet, *"abc")
+    fleet.round(heal=True)
+    assert (list(fleet.decision.repairs), fleet.notes("c")) == (["a", "b"], "no repair: other hosts restart first")
 
 
 def test_a_replica_outside_the_limit_covers_for_none(fleet):
@@ -93,7 +124,6 @@ def test_the_cap_counts_all_that_are_out_also_when_they_fall_silent(tmp_path):
     fleet = Watched(tmp_path, "abcdefg")
     fleet.max_out = "25%"
     fleet.spoil("a")
-    fleet.round(heal=True)
     fleet.round(heal=True)
     del fleet.snapshots["a"]
     fleet.spoil("b", "c")
@@ -181,11 +211,7 @@ def test_edited_files_are_restored_one_host_at_a_time_and_never_under_the_last_r
         "its files are not restored: another host is restored first",
     )
     for name in "ac":
-        fleet.stop(name, "chat")
-    fleet.hosts["edge"]["ignore_checks"] = ["gateway.routes"]
-    fleet.hosts["c"]["maintenance"] = True
-    fleet.snapshots["b"].services["chat"].definition += "edited"
-    fleet.hosts["a"]["maintenance"] = True
+        fleet.hosts[name]["maintenance"] = True
     fleet.round(heal=True)
     assert (fleet.decision.steps, "no other host is known to serve" in fleet.notes("b")) == ([], True)
 
@@ -210,6 +236,8 @@ def test_a_deploy_leaves_it_out_until_its_gpu_is_well_or_it_gets_another(fleet):
     assert fleet.faults() == [("a", "gpu.health")]
     fleet.hosts["a"]["serve"] = [fleet.entry | {"gpus": [1]}]
     assert fleet.steps() == {"a": ["start chat: its settings have changed"]}
+    fleet.hosts["a"]["serve"] = [fleet.entry | {"name": "renamed", "gpus": [0]}]
+    assert "renamed would start where a replica was taken out: GPU 0" in fleet.refusal("a")
     fleet.hosts["a"]["serve"] = [fleet.entry]
     fleet.spoil("a", errors=0)
     assert fleet.steps() == {"a": ["start chat: it was taken out of service"]}

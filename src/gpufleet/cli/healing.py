@@ -1,79 +1,85 @@
 """Doing what healing has decided."""
 
-from contextlib import suppress
+from collections.abc import Callable
 
 from gpufleet.agent.actions import release
+from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context
 from gpufleet.cli.repair import apply_repairs
 from gpufleet.cli.rolling import restarts, roll
 from gpufleet.diagnosis.quoting import mask
 from gpufleet.plan.model import Plan
+from gpufleet.plan.spans import with_partners
+from gpufleet.plan.withdrawals import running_on
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STORED_STEP_SECONDS
 from gpufleet.rollout.gateways import Gateways
 from gpufleet.text import printable
 from gpufleet.transport import leases
+from gpufleet.transport.remote import on_each
 from gpufleet.transport.reply import StepFailed
 from gpufleet.watch.healing import Decision, Withdrawal
 from gpufleet.watch.rounds import Healed
 
 
-def _hold(context: Context, plan: Plan, names: list[str]) -> bool:
-    """False if a deploy has come since the round. The next round decides anew."""
-    with suppress(StepFailed):
-        for name in names:
-            snapshot = plan[name].snapshot
-            assert snapshot
-            if plan[name].host.deployed:
-                leases.hold(context.remotes[name], snapshot)
-        return True
-    return False
+def _hold(context: Context, plan: Plan, decision: Decision) -> tuple[set[str], dict[str, HostError]]:
+    """The covering hosts too, so that no deploy restarts them on the strength of a replica that is about to go."""
+
+    def hold(name: str) -> None:
+        if (snapshot := plan[name].snapshot) and plan[name].host.deployed:
+            leases.hold(context.remotes[name], snapshot)
+
+    names = with_partners(plan, [name for name, _ in decision.steps])
+    held, failures = on_each({*names, *(name for one in decision.withdrawals for name in one.covering)}, hold)
+    return set(held), failures
 
 
-def _withdraw(context: Context, plan: Plan, withdrawal: Withdrawal) -> None:
-    gateways = Gateways(context.fleet, plan, context.remotes)
+def _withdraw(context: Context, plan: Plan, gateways: Gateways, withdrawal: Withdrawal) -> None:
     for member in withdrawal.members:
-        snapshot = plan[member.host].snapshot
-        assert snapshot
-        with gateways.following(member.host, snapshot):
+        host = plan[member.host]
+        assert host.snapshot
+        faulty = [uuid for uuid in running_on(host, member) if uuid in withdrawal.faulty]
+        with gateways.following(member.host, host.snapshot):
             traffic.take_out(context.remotes, [member], None)
             traffic.drain(context.remotes, [member], None)
-            step = context.remotes[member.host].run(release.withdraw_replicas, STORED_STEP_SECONDS)
-            step(snapshot.layout, {member.name: withdrawal.reason})
+            step = context.remotes[member.host].run(release.withdraw_replica, STORED_STEP_SECONDS)
+            step(host.snapshot.layout, member.name, withdrawal.reason, faulty)
 
 
-def heal(context: Context, plan: Plan, decision: Decision) -> Healed:
-    failures: dict[str, HostError] = {}
-    yielded: set[str] = set()
-
-    def may_change(names: list[str], covering: list[str]) -> bool:
+def _apply(context: Context, plan: Plan, decision: Decision) -> dict[str, HostError]:
+    gateways, failures = Gateways(context.fleet, plan, context.remotes), {}
+    for withdrawal in decision.withdrawals:
         try:
-            is_held = _hold(context, plan, [*names, *covering])
+            _withdraw(context, plan, gateways, withdrawal)
         except HostError as failure:
-            failures[names[0]], is_held = failure, False
-        yielded.update(() if is_held or names[0] in failures else names)
-        return is_held
+            failures[withdrawal.members[0].host] = failure
+    if decision.returns:
+        failures |= roll(context, plan, restarts(context, plan, decision.returns), one_change=False)
+    return failures | (apply_repairs(context, plan, decision.repairs)[1] if decision.repairs else {})
 
+
+def _message(failure: HostError) -> str:
+    return mask(printable(failure.reason if isinstance(failure, StepFailed) else failure.message))
+
+
+def heal(context: Context, plan: Plan, first: Decision, decide_again: Callable[[], tuple[Plan, Decision]]) -> Healed:
+    """Look again under the leases, so as to act neither on one bad answer nor on what a deploy has changed."""
     try:
-        for withdrawal in decision.withdrawals:
-            hosts = [one.host for one in withdrawal.members]
-            try:
-                # The covering hosts too, so that no deploy restarts them on the strength of this replica.
-                if may_change(hosts, withdrawal.covering):
-                    _withdraw(context, plan, withdrawal)
-            except HostError as failure:
-                failures[hosts[0]] = failure
-        leases.release()
-        returns = {name: own for name, own in decision.returns.items() if may_change([name, *plan[name].partners], [])}
-        failures |= roll(context, plan, restarts(context, plan, returns), one_change=False) if returns else {}
-        repairs = {name: own for name, own in decision.repairs.items() if may_change([name, *plan[name].partners], [])}
-        failures |= apply_repairs(context, plan, repairs)[1] if repairs else {}
+        held, failures = _hold(context, plan, first)
+        decision = Decision()
+        if not failures:
+            plan, second = decide_again()
+            decision = second.within(first, held)
+            failures = _apply(context, plan, decision)
     finally:
         leases.release()
-    said = {name: one.reason if isinstance(one, StepFailed) else one.message for name, one in failures.items()}
+    failures = {name: one for name, one in failures.items() if lease.REFUSAL not in _message(one)}
     return Healed(
-        done=[(name, step) for name, step in decision.steps if name not in {*failures, *yielded}],
-        put_off=[(name, step) for name, step in decision.steps if name in yielded],
-        failures={name: (mask(printable(said[name])), one.fix) for name, one in failures.items()},
+        done=[(name, step) for name, step in decision.steps if name not in failures],
+        put_off=[
+            (name, step) for name, step in first.steps if (name, step) not in decision.steps and name not in failures
+        ],
+        withdrawn=[(one.host, one.name) for out in decision.withdrawals for one in out.members],
+        failures={name: (_message(one), one.fix) for name, one in failures.items()},
     )

@@ -20,19 +20,29 @@ from gpufleet.cli.context import Context
 from gpufleet.cli.healing import heal
 from gpufleet.cli.validate import examine
 from gpufleet.errors import UsageError
+from gpufleet.plan.model import Plan
 from gpufleet.report.entries import tally
 from gpufleet.report.machines import prometheus
 from gpufleet.report.page import page
-from gpufleet.validation.findings import all_well
+from gpufleet.validation.engine import Validation
+from gpufleet.validation.findings import Finding, all_well
 from gpufleet.watch.healing import Decision, decide
-from gpufleet.watch.rounds import Memory, summarise
+from gpufleet.watch.rounds import Memory
+from gpufleet.watch.summary import summarise
 
 
 def _round(context: Context, settings: dict[str, Any], memory: Memory, replies: IO[str]) -> None:
-    findings, validation = examine(context, set(context.checks), False, settings["timeout"])
-    decision = (
-        decide(findings, validation, memory, settings["max_out"], time.time()) if settings["heal"] else Decision()
-    )
+    def look() -> tuple[list[Finding], Validation, Decision]:
+        findings, validation = examine(context, set(context.checks), False, settings["timeout"])
+        if not settings["heal"]:
+            return findings, validation, Decision()
+        return findings, validation, decide(findings, validation, memory, settings["max_out"], time.time())
+
+    def decide_again() -> tuple[Plan, Decision]:
+        _, validation, decision = look()
+        return validation.plan, decision
+
+    findings, validation, decision = look()
     returning = [(name, service) for name, own in decision.returns.items() for service in own]
     ok = all_well(findings, strict=False)
     served = {"metrics": prometheus(findings, ok), "page": page(findings, ok, validation)} if settings["serves"] else {}
@@ -48,7 +58,7 @@ def _round(context: Context, settings: dict[str, Any], memory: Memory, replies: 
     )
     print(found.model_dump_json(), file=replies, flush=True)
     if decision.steps:
-        print(heal(context, validation.plan, decision).model_dump_json(), file=replies, flush=True)
+        print(heal(context, validation.plan, decision, decide_again).model_dump_json(), file=replies, flush=True)
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from gpufleet.snapshot.releases import SeenService
 # gpufleet's own programs. How they differ is no setting.
 LAUNCHERS = (".py", ".java", ".lua")
 # Wider than what is masked in a log, since here the whole name is known.
-SECRET_VARIABLE = re.compile(
-    r"(?i)token(?!s|izer)|secret|passw|passphrase|credential|(^|_)(keys?|auth|pass|pwd|dsn)($|_)"
+SECRET_NAME = re.compile(
+    r"(?i)token(?!s|izer)|secret|passw|passphrase|credential|webhook|(^|_)(keys?|auth|pass|pwd|dsn)($|_)"
 )
 COMMAND, VARIABLE = (
     re.compile(r"(ExecStart=|exec )(.*)", re.DOTALL),
@@ -45,8 +45,9 @@ def _lines(text: str | None) -> list[str]:
 
 def _masked(line: str) -> str:
     """After the comparison, so that a secret that has changed still shows as a change."""
-    variable = re.match(r"""[-+ ](?:Environment=|export )["']?(\w+)=""", line)
-    return f"{variable[0]}***" if variable and SECRET_VARIABLE.search(variable[1]) else mask(line).replace("\n", "\\n")
+    named = re.match(r"""[-+ ](?:(?:Environment=|export )["']?(\w+)=| +'?--([\w.-]+)[ =])""", line)
+    is_secret = named and SECRET_NAME.search(re.sub("[.-]", "_", named[1] or named[2]))
+    return f"{named[0]}***" if named and is_secret else mask(line).replace("\n", "\\n")
 
 
 def _texts(service: ServiceEntry | SeenService | None) -> Mapping[str, str | None]:

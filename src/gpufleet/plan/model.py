@@ -111,7 +111,7 @@ class HostPlan:
     unwell: dict[str, str] = field(default_factory=dict)
     """The withdrawn services whose GPUs are not known to be well again, each with the reason."""
     withheld: dict[str, str] = field(default_factory=dict)
-    """Those of them that a deploy leaves down, since it would give them the same GPUs."""
+    """Those that a deploy leaves down. It starts one to which it gives other GPUs."""
     problems: list[PlanProblem] = field(default_factory=list)
     notes: list[PlanProblem] = field(default_factory=list)
     """What does not stop a deploy."""

@@ -70,8 +70,7 @@ def _missing_for_downloads(changes: Changes, fleet: Fleet) -> list[PlanProblem]:
         if not changes.bundle and (changes.stack_is_due or changes.models):
             fleet.download_env(changes.plan.host)
     except InventoryError as error:
-        message, _, fix = str(error).removeprefix(f"{changes.plan.host.name}: ").partition("\n  fix: ")
-        return [PlanProblem("service.config", message, fix)]
+        return [PlanProblem("service.config", f"{one.key}: {one.message}", one.fix) for one in error.mistakes]
     return []
 
 

@@ -1,7 +1,7 @@
 """What a rollout does to one host: a new release, the one before, or a restart."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import cast
 
@@ -12,6 +12,7 @@ from gpufleet.agent.protocol.releases import History
 from gpufleet.agent.trials.readiness import LINES_READ
 from gpufleet.plan.diff import changed_settings
 from gpufleet.plan.model import HostPlan
+from gpufleet.plan.withdrawals import faulty_gpus
 from gpufleet.rollout import readiness
 from gpufleet.rollout.deadlines import STOP_SECONDS, STORED_STEP_SECONDS
 from gpufleet.rollout.deploy import Deploy
@@ -83,9 +84,9 @@ class Move(ABC):
             logs = self.remote.call(release.failed_logs, LOG_SECONDS)(self.layout)
             raise readiness.diagnosed_failure(failure.reason, logs) from None
 
-    def _go_back(self, covered: list[str]) -> None:
+    def _go_back(self, covered: list[str], faulty: Sequence[str] = ()) -> None:
         with self._diagnosed():
-            self.remote.run(release.go_back, STORED_STEP_SECONDS)(self.layout, covered)
+            self.remote.run(release.go_back, STORED_STEP_SECONDS)(self.layout, covered, faulty)
 
 
 class Switch(Move):
@@ -160,7 +161,7 @@ class Rollback(Move):
         return []
 
     def activate(self, covered: list[str]) -> None:
-        self._go_back(covered)
+        self._go_back(covered, list(faulty_gpus(self.plan, [gpu.uuid for gpu in self.snapshot.driver.working_gpus])))
 
     def undo(self, failure: HostError, covered: list[str]) -> HostError:
         if self.snapshot.is_between_releases:  # what it has left was never good

@@ -25,6 +25,8 @@ class SeenService(Reading):
     """When gpufleet last started it."""
     loaded: str | None = None
     outdated: bool = False
+    pools: list[str] = []
+    """As it was deployed."""
     drain_timeout: float | None = None
     files: dict[str, str | None]
     compared_secrets: list[str] = []

@@ -32,6 +32,8 @@ class _Judge:
             return fault.host in self.known
         if {(fault.host, fault.check, fault.service), (fault.host, fault.check, "")} & self.unjudged:
             return True
+        if fault.gpus and any(one.status == "fail" for one in self.by_check[fault.host, "gpu.count"]):
+            return True  # it may be the one that is gone
         unknowns = [one for one in self.by_check[fault.host, fault.check] if one.status == "unknown"]
         return fault.status != "unknown" and any(
             one.service in ("", fault.service)

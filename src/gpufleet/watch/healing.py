@@ -1,18 +1,22 @@
 """What healing may do after a round. It is decided from that round alone, and from how often a host was tried."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from gpufleet.plan.batches import hosts_in
 from gpufleet.plan.changes import Changes
-from gpufleet.plan.withdrawals import fault_of
+from gpufleet.plan.withdrawals import doubt_of, faulty_gpus, running_on
 from gpufleet.services.base import PlannedService, of_kind
+from gpufleet.services.fastchat import Worker
 from gpufleet.services.gateway import ROUTES, Gateway
+from gpufleet.services.language import AnswersPrompts
 from gpufleet.validation.engine import Validation
 from gpufleet.validation.findings import Finding
 from gpufleet.validation.repairs import HostRepairs, plan_repairs
-from gpufleet.watch.rounds import Memory, Step, is_being_changed
+from gpufleet.watch.rounds import Memory, Step
+from gpufleet.watch.summary import is_being_changed
 
 # The wait before a host's second repair or return. It doubles with each further one.
 FIRST_WAIT_SECONDS = 600
@@ -28,6 +32,8 @@ class Withdrawal:
     members: list[PlannedService]
     """The replica on each of its hosts, the head first."""
     reason: str
+    faulty: list[str]
+    """The UUIDs of the GPUs at fault."""
     covering: list[str]
     """The hosts that serve its models meanwhile."""
 
@@ -39,6 +45,24 @@ class Decision:
     """The services, by host."""
     repairs: dict[str, HostRepairs] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def within(self, earlier: "Decision", held: Collection[str]) -> "Decision":
+        """The steps that an earlier round called for too, and whose hosts are all held."""
+        replicas = {(one.members[0].host, one.members[0].name) for one in earlier.withdrawals}
+        return Decision(
+            [
+                one
+                for one in self.withdrawals
+                if (one.members[0].host, one.members[0].name) in replicas
+                and all(name in held for name in [*(member.host for member in one.members), *one.covering])
+            ],
+            {name: own for name, own in self.returns.items() if own == earlier.returns.get(name)},
+            {
+                name: own
+                for name, own in self.repairs.items()
+                if name in earlier.repairs and own.steps == earlier.repairs[name].steps
+            },
+        )
 
     @property
     def steps(self) -> list[tuple[str, Step]]:
@@ -66,12 +90,23 @@ class _Healer:
         }
         self.pools: dict[str, list[PlannedService]] = defaultdict(list)
         for service in (one for host in self.plan.values() for one in host.services):
-            for pool in service.spec.pools(service):
+            for pool in self._pools_of(service):
                 self.pools[pool].append(service)
         self.decision = Decision()
 
+    def _pools_of(self, service: PlannedService) -> list[str]:
+        """As it was deployed: the inventory may have been edited since."""
+        snapshot = self.plan[service.host].snapshot
+        seen = snapshot.services.get(service.name) if snapshot else None
+        return seen.pools if seen else service.spec.pools(service)
+
+    def _findings_of(self, service: PlannedService) -> list[Finding]:
+        """But for its settings. Others than the inventory's keep no service from working."""
+        own = (one for one in self.findings.get(service.host, []) if one.service == service.name)
+        return [one for one in own if one.check != "service.config"]
+
     def _is_broken(self, service: PlannedService) -> bool:
-        return any(one.service == service.name and one.status == "fail" for one in self.findings.get(service.host, []))
+        return any(one.status == "fail" for one in self._findings_of(service))
 
     def _outage(self) -> str | None:
         """The fault is then more likely the network's, or this machine's."""
@@ -89,36 +124,28 @@ class _Healer:
         snapshot = self.plan[service.host].snapshot
         return bool(snapshot and service.name in snapshot.withdrawn)
 
-    def _gpu_fault(self, service: PlannedService) -> str | None:
-        """Of the GPUs that it runs on, which may not be those that a deploy would give it now."""
-        host = self.plan[service.host]
-        released = host.snapshot.remembered(service.name) if host.snapshot else None
-        return fault_of(host, released.gpus if released else [gpu.uuid for gpu in service.gpus])
-
     def _is_routed(self, service: PlannedService) -> bool:
-        """By each gateway that tells its routes."""
-        told = (self.validation.results.get((gateway, ROUTES)) for gateway in of_kind(service.clients, Gateway))
-        return all(
-            any(
-                (one["host"], one["name"], one["state"]) == (service.host, service.name, "up")
-                for one in found["replicas"]
-            )
-            for found in told
-            if found and not found["error"]
-        )
+        """By each gateway that tells its routes. If it has gateways, one must."""
+        asked = [self.validation.results.get((gateway, ROUTES)) for gateway in of_kind(service.clients, Gateway)]
+        told = [found["replicas"] for found in asked if found and not found["error"]]
+        wanted = (service.host, service.name, "up")
+        is_up = all(any((one["host"], one["name"], one["state"]) == wanted for one in routes) for routes in told)
+        return is_up and bool(told or not asked)
 
     def _works(self, service: PlannedService) -> bool:
         """It was seen in this round to answer rightly, on healthy GPUs, and gets requests."""
-        own = [one for one in self.findings.get(service.host, []) if one.service == service.name]
-        is_up = any(one.check == "service.running" and one.status in ("pass", "warn") for one in own)
-        # Other settings than the inventory's keep no service from working.
-        faulty = any(one.check != "service.config" and (one.status == "fail" or one.cause) for one in own)
-        is_sound = not any(self._gpu_fault(one) or self._is_withdrawn(one) for one in service.members or [service])
-        return is_up and not faulty and is_sound and self._is_routed(service)
+        own, spec = self._findings_of(service), service.spec
+        passed = {one.check for one in own if one.status in ("pass", "warn")}
+        answers = map(spec.check_of, spec.tasks) if isinstance(spec, AnswersPrompts) else ["torchserve.predict"]
+        is_listed = "fastchat.registry" in passed if isinstance(spec, Worker) else self._is_routed(service)
+        hosts = [(self.plan[one.host], one) for one in service.members or [service]]
+        is_sound = not any(doubt_of(host, running_on(host, one)) or self._is_withdrawn(one) for host, one in hosts)
+        has_failed = any(one.status == "fail" or one.cause for one in own)
+        return bool(passed.intersection(answers)) and is_listed and is_sound and not has_failed
 
     def _covering(self, service: PlannedService, without: str = "") -> list[str] | None:
         """The hosts of a working replica of each of its models. None if it is the last of one."""
-        pools = service.spec.pools(service)
+        pools = self._pools_of(service)
         others = ([one for one in self.pools[pool] if one is not service and one.host != without] for pool in pools)
         found = [next(filter(self._works, candidates), None) for candidates in others]
         covering = [member.host for one in found if one for member in one.members or [one]]
@@ -126,7 +153,7 @@ class _Healer:
 
     def _obstacle(self, step: Step, hosts: list[str], services: list[PlannedService]) -> str | None:
         """What stands against any step on those hosts."""
-        peers = [one.host for service in services for pool in service.spec.pools(service) for one in self.pools[pool]]
+        peers = [one.host for service in services for pool in self._pools_of(service) for one in self.pools[pool]]
         for name in dict.fromkeys([*hosts, *peers]):
             snapshot = self.plan[name].snapshot
             if snapshot and is_being_changed(self.plan[name]):
@@ -145,7 +172,8 @@ class _Healer:
 
     def _withdraw(self, service: PlannedService, outage: str | None) -> None:
         members = service.members or [service]
-        faults = {one.host: fault for one in members if (fault := self._gpu_fault(one))}
+        on_each = {one.host: faulty_gpus(self.plan[one.host], running_on(self.plan[one.host], one)) for one in members}
+        faults = {name: "; ".join(found.values()) for name, found in on_each.items() if found}
         seen = [host.snapshot.services.get(service.name) for one in members if (host := self.plan[one.host]).snapshot]
         if not faults or all(one is None or one.state == "stopped" for one in seen):
             return
@@ -162,7 +190,8 @@ class _Healer:
             self.decision.notes[name].append(said)
         if not obstacle:
             reason = "; ".join(f"on {name}, " * (len(hosts) > 1) + fault for name, fault in faults.items())
-            self.decision.withdrawals.append(Withdrawal(members, reason, covering or []))
+            faulty = [uuid for found in on_each.values() for uuid in found]
+            self.decision.withdrawals.append(Withdrawal(members, reason, faulty, covering or []))
             self.out.update(hosts)
 
     def _return(self, service: PlannedService, outage: str | None) -> None:
@@ -209,6 +238,9 @@ class _Healer:
             return
         repairs, host = plan_repairs(name, self.findings[name], self.validation), self.plan[name]
         obstacle = outage or self._obstacle("repair", [name, *host.partners], host.services)
+        restarting = [one for one in self.decision.repairs.values() if one.restarts or one.deploying]
+        if not obstacle and repairs.restarts and len(restarting) >= max(1, self.cap - len(self.out)):
+            obstacle = "other hosts restart first"
         if not obstacle and repairs.deploying and (harm := self._harm_of_a_deploy(repairs)):
             self.decision.notes[name].append(f"its files are not restored: {harm}")
             gentle = [

@@ -1,5 +1,7 @@
 """What a watch knows between its rounds: it takes each round in, saves it, and says what is to be told."""
 
+import time
+
 from gpufleet.report.entries import FAULTS
 from gpufleet.report.machines import gauge, label
 from gpufleet.watch.alerts import Alert, alerts_of
@@ -14,15 +16,15 @@ class Watcher:
         self.store, self.memory, self.interval = store, store.memory, interval
         self._metrics = self._page = ""
         self._round_ok = True
-        # Faults that only a terminal has seen are news to a webhook.
-        self._untold = has_webhook and not self.memory.has_webhook
-        self._has_webhook = has_webhook
+        # Once it has had one, alerts wait for it, also those of a watch that someone runs by hand without.
+        if has_webhook and not self.memory.has_webhook:
+            self.memory.has_webhook = True
+            # Faults that only a terminal has seen are news to it.
+            store.save(time.time(), [], {key: one for key, one in store.results.items() if one.status not in FAULTS})
 
     def take(self, found: Round, now: float) -> list[Alert]:
-        memory, before = self.memory, self.store.results
-        if self._untold:
-            before = {key: one for key, one in before.items() if one.status not in FAULTS}
-        results, events = advance(before, found, now)
+        memory = self.memory
+        results, events = advance(self.store.results, found, now)
         events += restarts(memory.hosts, found, events)
         known = set(found.known)
         memory.hosts = {name: one for name, one in (memory.hosts | found.hosts).items() if name in known}
@@ -35,7 +37,6 @@ class Watcher:
         for name, step in found.steps:  # before it is made, in case that ends the watch
             times = memory.attempts.setdefault(name, {}).setdefault(step, [])
             times[:] = [*times[-15:], now]
-        memory.has_webhook, self._untold = self._has_webhook, False
         alerts = alerts_of(events, found.notes, now)
         self.store.save(now, alerts, results, found)
         self._metrics, self._page, self._round_ok = found.metrics, found.page, True
@@ -54,7 +55,8 @@ class Watcher:
     def take_healed(self, healed: Healed, now: float) -> list[Alert]:
         for name in (name for name, step in healed.done if step == "take out"):
             self.memory.attempts.get(name, {}).pop("take out", None)  # only a failed one makes the next wait
-            self.memory.out.setdefault(name, [])
+        for name, service in healed.withdrawn:
+            self.memory.out[name] = sorted({*self.memory.out.get(name, []), service})
         for name, step in healed.put_off:
             if earlier := self.memory.attempts[name].pop(step)[:-1]:
                 self.memory.attempts[name][step] = earlier

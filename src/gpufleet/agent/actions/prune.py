@@ -14,7 +14,7 @@ from ..core.common import HostError, human_size
 from ..core.deleting import delete, is_beyond_a_mount
 from ..core.disk import text_or_empty
 from ..core.fingerprint import RECORD
-from ..core.layout import LEFT_OVER, TOOLS, Layout
+from ..core.layout import TOOLS, Layout
 from ..core.lease import flocked
 from ..core.model_manifest import MANIFEST
 from ..core.prefix import distrust, is_installed
@@ -41,8 +41,10 @@ def _needed(layout: Layout, planned: list[str]) -> str:
     """A text that names all that stays."""
     kept = history.kept(layout)
     releases = [history.release(layout, folder.name) for folder in kept]
-    if not all(releases):
-        raise HostError("a release that stays cannot be read, so what it needs is unknown", "Run `invoke repair`.")
+    if not all(releases) or (layout.history.exists() and not records.read(layout.history, records.HISTORY)):
+        raise HostError(
+            "the record of a release that stays cannot be read, so what it needs is unknown", "Run `invoke repair`."
+        )
     stacks = {one for release in releases if release for one in history.stacks_of(release)}
     built = (records.read(layout.stacks / one / RECORD, records.STACK) for one in stacks)
     ops = [wheels.key("deepspeed", one["lock_digest"], one["build"]) for one in built if one]
@@ -62,7 +64,7 @@ def _in_use() -> str:
         found += [*processes.open_files(pid), *processes.command_of(pid)]
         with suppress(OSError):
             found += set(re.findall(r" (/.*)", Path(f"/proc/{pid}/maps").read_text(errors="replace")))
-    return "\n".join(set(found))
+    return "".join(f"{one}\n" for one in set(found))
 
 
 def _why_shared(layout: Layout, model: Path, elsewhere: list[str]) -> str | None:
@@ -70,7 +72,8 @@ def _why_shared(layout: Layout, model: Path, elsewhere: list[str]) -> str | None
     exported = [line.split()[0] for line in text_or_empty(EXPORTS).splitlines() if line.strip()]
     if layout.prefix / "models" not in model.parents or is_beyond_a_mount(model, layout.prefix):
         return "other hosts may share that folder"
-    if any(Path(folder) in model.parents for folder in [*exported, *elsewhere]):
+    real, folders = model.resolve(), [Path(os.path.realpath(folder)) for folder in [*exported, *elsewhere]]
+    if any(folder in (real, *real.parents) or real in folder.parents for folder in folders):
         return "that folder is exported, or is another host's models_dir"
     return trust.other_writer(model, ancestors=False)
 
@@ -84,7 +87,7 @@ def _candidates(layout: Layout) -> Iterator[tuple[LeftoverKind, Path]]:
     yield from (("ops", path) for path in inside(layout.wheels, STACK))
     yield from (("archive", path) for path in inside(layout.archives, ARCHIVE))
     for path in inside(layout.stacks, STACK):  # a switch deletes the older tools
-        if not (path / LEFT_OVER).exists() and not re.fullmatch(f"{TOOLS}-[0-9a-f]+", path.name):
+        if (path / RECORD).exists() and not re.fullmatch(f"{TOOLS}-[0-9a-f]+", path.name):
             yield "stack", path
     for folder in dict.fromkeys([layout.prefix / "models", layout.models]):
         for path in sorted(folder.glob("*/*")):
@@ -104,7 +107,7 @@ def leftovers(layout: Layout, planned: list[str], elsewhere: list[str]) -> list[
     for kind, path in _candidates(layout):
         if kind != "download" and (f"{path}/" if kind == "model" else path.name) in needed:
             continue
-        is_used = kind != "download" and any(f"{one}/" in in_use for one in (path, path.resolve()))
+        is_used = kind != "download" and any(f"{one}{end}" in in_use for one in (path, path.resolve()) for end in "/\n")
         stays = "a process uses it" if is_used else _why_shared(layout, path, elsewhere) if kind == "model" else None
         found.append({"kind": kind, "path": str(path), "bytes": _size(path), "stays": stays})
     return found

@@ -20,7 +20,7 @@ from .activate import Restart, Switch, drain
 from .claim import holding
 
 if TYPE_CHECKING:
-    from ..protocol.releases import Health, History, Release, Secrets
+    from ..protocol.releases import Health, History, Release, Secrets, Withdrawal
 
 
 def _as_failure(error: Exception) -> HostError:
@@ -136,13 +136,25 @@ def go_forward(layout: Layout, before: History, covered: list[str]) -> None:
         history.write(layout, before)
 
 
-def go_back(layout: Layout, covered: list[str]) -> None:
-    """Secrets stay as they are, so that a key that was replaced does not return."""
+def _refuse_faulty(layout: Layout, release: Release, faulty: Sequence[str]) -> None:
+    """A service that was moved off a GPU does not return to it while the fault lasts."""
+    now = history.services(layout)
+    for service in release["services"]:
+        for uuid in set(service["gpus"]).intersection(faulty) - {
+            one for entry in now.values() for one in entry["gpus"]
+        }:
+            message = f"{service['name']} would return to the faulty {uuid}. No service was touched"
+            raise HostError(message, "Mend that GPU first, or change the inventory back but for its gpus, and deploy.")
+
+
+def go_back(layout: Layout, covered: list[str], faulty: Sequence[str] = ()) -> None:
+    """Secrets stay as they are, so that a key that was replaced does not return. `faulty` has GPUs' UUIDs."""
     with holding(layout):
         run_to_the_end()
         before, (release, unfinished) = history.read(layout), _way_back(layout)
         if release is None:
             raise HostError("it has no previous release")
+        _refuse_faulty(layout, release, faulty)
         back = Switch(layout, release, history.health_or_default(layout, release), {})
         with audit.recorded(
             layout, f"roll back from release {layout.current.resolve().name} to {release['id']}", back.steps()
@@ -199,21 +211,20 @@ def withdraw(layout: Layout) -> None:
             services.manager(layout, seen[name]["manager"]).disable(name)
 
 
-def withdraw_replicas(layout: Layout, reasons: dict[str, str]) -> None:
-    """Take those services off their faulty GPUs. Stopped, they also leave the GPUs free for a reset."""
-    details = [f"{name}: {reason}" for name, reason in reasons.items()]
-    with flocked(layout), audit.recorded(layout, f"take {', '.join(reasons)} out of traffic", details):
+def withdraw_replica(layout: Layout, name: str, reason: str, faulty: list[str]) -> None:
+    """Take a service off its faulty GPUs. Stopped, it also leaves them free for a reset."""
+    with flocked(layout), audit.recorded(layout, f"take {name} out of traffic", [reason]):
         run_to_the_end()
-        seen, entries, record = services.observe(layout), history.services(layout), withdrawals.read(layout)
-        names = [name for name in reasons if name in seen and name in entries]
-        for name in names:
-            record[name] = {"reason": reasons[name], "gpus": entries[name]["gpus"], "time": time.time()}
-        withdrawals.write(layout, record)  # first, so that nothing puts them back if this step is cut short
-        rotation.take_out(layout, names)
-        drain(history.health_of(layout.current), [name for name in names if seen[name]["pid"]])
-        for name in names:
-            say(f"stopping {name}: {reasons[name]}")
-            lifecycle.keep_down(layout, name, seen[name]["manager"])
+        seen, entry = services.observe(layout).get(name), history.services(layout).get(name)
+        if seen is None or entry is None:
+            raise HostError(f"{name} is not deployed", "Deploy the host.")
+        # First, so that nothing puts it back if this step is cut short.
+        record: Withdrawal = {"reason": reason, "gpus": faulty or entry["gpus"], "time": time.time()}
+        withdrawals.write(layout, {**withdrawals.read(layout), name: record})
+        rotation.take_out(layout, [name])
+        drain(history.health_of(layout.current), [name] if seen["pid"] else [])
+        say(f"stopping {name}: {reason}")
+        lifecycle.keep_down(layout, name, seen["manager"])
 
 
 def remove(layout: Layout) -> None:

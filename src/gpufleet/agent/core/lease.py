@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 RENEW_SECONDS = 30
 LEASE_SECONDS = 3 * RENEW_SECONDS
+REFUSAL = "another deploy is changing"
 WAIT_FIX = f"Wait until it has finished. If it has died, its lease ends within {LEASE_SECONDS} s."
 
 # Who sent this request: `token`, `who`, `user`, `command` and, if it runs on this machine, its `pid`.
@@ -77,7 +78,7 @@ def observe(layout: Layout, busy: bool | None = None) -> readings.Lease:
 
 
 def refusal(layout: Layout, holder: str | None) -> HostError:
-    return HostError(f"another deploy is changing {layout.prefix}" + (f": {holder}" if holder else ""), WAIT_FIX)
+    return HostError(f"{REFUSAL} {layout.prefix}" + (f": {holder}" if holder else ""), WAIT_FIX)
 
 
 def grant(layout: Layout) -> None:

@@ -25,7 +25,7 @@ def write(layout: Layout, services: dict[str, Withdrawal]) -> None:
 
 
 def applying_to(layout: Layout, services: Mapping[str, ServiceEntry]) -> set[str]:
-    """Those of a release's services that still have a GPU which they had then."""
+    """Those of a release's services that still have a GPU which they were withdrawn from."""
     return {
         name for name, one in read(layout).items() if name in services and {*one["gpus"]} & {*services[name]["gpus"]}
     }

@@ -54,6 +54,7 @@ def observe(layout: Layout, secrets: Secrets | None = None) -> dict[str, SeenSer
                 "started": started["time"],
                 "loaded": started.get("loaded"),
                 "outdated": started.get("outdated", False),
+                "pools": health[name].get("pools", []) if name in health else [],
                 "drain_timeout": drain.get("timeout") if isinstance(drain, dict) else None,
                 "files": {
                     path.name: read_text(path) for path in layout.service_files(name).glob("[!.]*") if path.is_file()

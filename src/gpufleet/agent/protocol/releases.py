@@ -117,7 +117,7 @@ class Change(TypedDict):
 class Withdrawal(TypedDict):
     reason: str
     gpus: list[str]
-    """The UUIDs of those that the service had."""
+    """The UUIDs of its faulty ones or, if the fault is on another host of its replica, of all."""
     time: float
 
 
@@ -194,6 +194,7 @@ class SeenService(TypedDict):
     started: float
     loaded: str | None
     outdated: bool
+    pools: list[str]
     drain_timeout: float | None
     files: dict[str, str | None]
     compared_secrets: list[str]
