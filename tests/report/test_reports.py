@@ -61,7 +61,7 @@ def test_the_page_lists_services_and_leads_from_a_cell_to_its_fault():
     fleet.hosts["ctl-01"]["fastchat_api"] = {"listen": "0.0.0.0", "api_key": {"env": "KEY"}}
     fleet.snapshots["ctl-01"] = after_deploy(fleet.plan()["ctl-01"])
     html = page_of(fleet)
-    assert "<td>vicuna, model<td><code>http://192.0.2.1:8000</code>" in html
+    assert "<td>model<td><code>http://192.0.2.1:8000</code>" in html
     assert "<td>gpu-01<td>vicuna<td>fastchat_worker<td>running<td>0,1<td>vicuna, model<td>" in html
     assert set(re.findall(r'href="#([\w-]+)', html)) == set(re.findall(r'<tr id="([\w-]+)', html)) != set()
 

@@ -33,7 +33,7 @@ done
 mkdir -p trap/bin trap/lib/python3.11/site-packages/torch && touch trap/bin/python
 mkfifo trap/lib/python3.11/site-packages/torch/version.py
 echo "home = /usr/bin" >llm/pyvenv.cfg && echo "{SERVER}" >llm/bin/vllm && chown -R ada . && chmod 777 /opt
-setsid su ada -c 'exec llm/bin/python llm/bin/vllm serve org/model --api-key hush' >/dev/null 2>&1 </dev/null &
+setsid su ada -c 'exec /home/ada/llm/bin/python llm/bin/vllm serve org/model --api-key hush' >/dev/null 2>&1 </dev/null &
 """
 
 
@@ -119,6 +119,12 @@ def test_the_page_keeps_text_as_text_and_an_inventorys_names_are_known(host, tmp
     html = run(BIN / "gpufleet", "survey", "rack", "--sudo", "--format", "html", cwd=tmp_path, status=1).stdout
     assert "<td>mine<td>/home/ada/.virtualenvs/&lt;b&gt;/bin/python" in html and "2 uncorrected ECC errors" in html
     assert not re.search(r"<script|src=|without root", html)
+
+
+def test_without_root_it_shows_what_it_may_and_says_so(host, tmp_path):
+    said = survey(host, tmp_path, "-l", "ops", host.name).stdout
+    assert re.search(r"/home/ada/llm/bin/python +2.4.1\+cu121 +12.1 +yes +yes", said)
+    assert "ada: python (pid" in said and "without root, other users' environments and servers may be missing" in said
 
 
 def test_the_gpus_of_a_large_fleet_get_a_row_a_host():

@@ -12,20 +12,24 @@ from gpufleet.text import printable
 from gpufleet.transport import compat
 
 
-def _plain(record: logging.LogRecord) -> bool:
-    text = printable(record.getMessage())
-    if record.levelno != logging.INFO or not compat.is_pyinfras_own(record):
-        if text.startswith("--> "):
-            print(
-                f"gpufleet: {text[4:].removeprefix('pyinfra error: ').removeprefix('pyinfra error in ')}",
-                file=sys.stderr,
-            )
-        return not text.startswith("--> ")
+def _reworded(text: str, level: int) -> str | None:
+    """One of pyinfra's own lines. Empty for one that is left out, and None for one that stays."""
     if text.startswith("--> Starting"):
-        print(f"==> {text.partition('operation:')[2].strip()}", file=sys.stderr)
-    elif text.endswith(" Success"):
-        print(f"{text.removesuffix('Success')}changed", file=sys.stderr)
-    return False
+        return f"==> {text.partition('operation:')[2].strip()}"
+    if level == logging.INFO:
+        return f"{text.removesuffix('Success')}changed" if text.endswith(" Success") else ""
+    if text.endswith("No hosts remaining!"):
+        return "gpufleet: the deploy has stopped, since every host has failed"
+    if text.endswith("Error: executed 0 commands"):  # the cause has just been shown
+        return ""
+    return f"gpufleet: {text.removeprefix('--> ')}" if text.startswith("--> ") else None
+
+
+def _plain(record: logging.LogRecord) -> bool:
+    text = _reworded(printable(record.getMessage()), record.levelno) if compat.is_pyinfras_own(record) else None
+    if text:
+        print(text, file=sys.stderr)
+    return text is None
 
 
 if __name__ == "__main__":

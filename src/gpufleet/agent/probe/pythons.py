@@ -106,7 +106,11 @@ def _started_from(pid: int, program: str) -> str:
 
 
 def _place_of(pid: int) -> _Place | None:
-    program = os.readlink(f"/proc/{pid}/exe").replace(" (deleted)", "")
+    try:
+        program = os.readlink(f"/proc/{pid}/exe").replace(" (deleted)", "")
+    except PermissionError:  # of another user's process, only the command can be read
+        command = Path((processes.command_of(pid) or [""])[0])
+        return _Place(str(command.parent.parent)) if command.is_absolute() and _PYTHON.fullmatch(command.name) else None
     if not _PYTHON.fullmatch(os.path.basename(program)):
         return None
     with open(f"/proc/{pid}/maps", errors="replace") as maps:
@@ -122,7 +126,7 @@ def _place_of(pid: int) -> _Place | None:
 def _in_use() -> list[FoundEnvironment]:
     found = []
     for pid in (pid for pid in processes.pids() if pid != os.getpid()):
-        with suppress(OSError):  # it has ended, or is another user's
+        with suppress(OSError):  # it has ended
             place = _place_of(pid)
             found.append(place and _describe(place, [pid]))
     return list(filter(None, found))
