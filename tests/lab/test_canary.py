@@ -63,6 +63,7 @@ def test_a_prediction_with_nan_is_rolled_back(fleet):
     assert releases(fleet) == before
 
 
+@pytest.mark.slow
 def test_an_api_that_breaks_streams_is_rolled_back(fleet):
     before = releases(fleet)
     with fleet.edited() as inventory:

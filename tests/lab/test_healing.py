@@ -135,6 +135,13 @@ def test_history_tells_who_did_what(site):
     assert changes[0]["who"].startswith("root@") and "pw-" not in json.dumps(changes)
 
 
+def test_an_edited_unit_is_restored(site):
+    site.hosts["b"].sh("echo '# edited' >>/etc/systemd/system/gpufleet-chat.service")
+    (text,) = site.heal(status=1)
+    assert "healing on b: restart chat: its systemd file was edited" in text
+    assert "edited" not in site.hosts["b"].sh("cat /etc/systemd/system/gpufleet-chat.service")
+
+
 def test_logs_are_followed_on_all_hosts_through_a_restart(site):
     with site.running("invoke", "logs", "--follow", "--lines", "1", "--service", "chat", until="b chat | ") as logs:
         site.hosts["a"].sh("systemctl kill -s KILL gpufleet-chat")

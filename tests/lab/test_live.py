@@ -61,6 +61,7 @@ def test_a_rolling_change_of_two_workers_loses_no_request(fleet):
     assert output.index("draining w1") < output.index("w1 answers") < output.index("draining w2")
 
 
+@pytest.mark.slow
 def test_a_broken_worker_goes_back_and_loses_no_request(fleet):
     with fleet.edited(deploy_afterwards=False) as inventory, no_request_is_lost(fleet):
         for host in ("one", "two"):

@@ -33,7 +33,7 @@ done
 mkdir -p trap/bin trap/lib/python3.11/site-packages/torch && touch trap/bin/python
 mkfifo trap/lib/python3.11/site-packages/torch/version.py
 echo "home = /usr/bin" >llm/pyvenv.cfg && echo "{SERVER}" >llm/bin/vllm && chown -R ada . && chmod 777 /opt
-setsid su ada -c 'exec /home/ada/llm/bin/python llm/bin/vllm serve org/model --api-key hush' >/dev/null 2>&1 </dev/null &
+setsid su ada -c 'exec ~/llm/bin/python llm/bin/vllm serve org/model --api-key hush' >/dev/null 2>&1 </dev/null &
 """
 
 
