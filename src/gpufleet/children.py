@@ -14,6 +14,7 @@ COMMAND_VARIABLE = "GPUFLEET_COMMAND"
 def call(argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> int:
     """On Ctrl-C, subprocess.call would kill the child before it has let go of its hosts or its own children."""
     child = subprocess.Popen(argv, env=env)
+    earlier = signal.signal(signal.SIGTERM, lambda *_: child.terminate())  # or a watch would outlive its invoke
     try:
         status = child.wait()
     except KeyboardInterrupt:
@@ -24,4 +25,6 @@ def call(argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> in
             child.wait(20)
         child.kill()
         raise
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
     return 128 - status if status < 0 else status

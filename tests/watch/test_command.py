@@ -95,7 +95,7 @@ def test_no_alert_is_lost_or_repeated_over_restarts_and_a_webhook_that_is_down(s
 
 
 def test_it_outlives_an_outage_a_crash_and_a_bad_edit_and_ends_at_sigterm(site):
-    with site.running("gpufleet", "watch", "--interval", "0.5", until="OK: ") as watch:
+    with site.running("invoke", "watch", "--interval", "0.5", until="OK: ") as watch:
         refused = []
         site.status = lambda post: refused.append(post) or 503
         site.tell("it is broken")

@@ -4,8 +4,11 @@ from itertools import pairwise
 
 import pytest
 
+from gpufleet.agent.core.common import HostError
 from gpufleet.snapshot.hardware import Driver, Gpu, Xid
 from gpufleet.snapshot.records import Lease
+from gpufleet.watch.healing import Decision
+from gpufleet.watch.outcome import outcome
 from gpufleet.watch.rounds import Memory
 from tests.fakes import WORKER, FakeFleet, driver, seen_route, sized
 from tests.watch.fleets import Watched
@@ -104,6 +107,23 @@ def test_a_step_needs_a_second_look_and_the_leases(fleet):
     wedge(fleet, "a")
     fleet.found(Memory())
     assert (fleet.decision.steps, fleet.decision.within(first, "ab").steps) == ([("a", "repair")], [])
+
+
+@pytest.mark.parametrize(
+    ("refusal", "alerts"),
+    [
+        ("another deploy is changing /opt/gpufleet: ada@ctl", []),
+        ("Read-only file system", ["HEALING FAILED watch.heal on b"]),
+    ],
+)
+def test_a_lease_that_is_refused_changes_nothing_and_only_a_fault_is_told_and_waited_out(fleet, refusal, alerts):
+    fleet.spoil("a")
+    with fleet.watcher() as watcher:
+        watcher.take(fleet.found(watcher.memory), fleet.now)
+        healed = outcome(fleet.decision, Decision(), {"b": HostError(refusal)})
+        assert [one["text"].splitlines()[0] for one in watcher.take_healed(healed, fleet.now)] == alerts
+    fleet.round(heal=True)
+    assert fleet.out() == ("" if alerts else "a")
 
 
 def test_restarts_count_against_the_cap(tmp_path):

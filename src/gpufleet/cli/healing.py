@@ -3,23 +3,20 @@
 from collections.abc import Callable
 
 from gpufleet.agent.actions import release
-from gpufleet.agent.core import lease
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context
 from gpufleet.cli.repair import apply_repairs
 from gpufleet.cli.rolling import restarts, roll
-from gpufleet.diagnosis.quoting import mask
 from gpufleet.plan.model import Plan
 from gpufleet.plan.spans import with_partners
 from gpufleet.plan.withdrawals import running_on
 from gpufleet.rollout import traffic
 from gpufleet.rollout.deadlines import STORED_STEP_SECONDS
 from gpufleet.rollout.gateways import Gateways
-from gpufleet.text import printable
 from gpufleet.transport import leases
 from gpufleet.transport.remote import on_each
-from gpufleet.transport.reply import StepFailed
 from gpufleet.watch.healing import Decision, Withdrawal
+from gpufleet.watch.outcome import outcome
 from gpufleet.watch.rounds import Healed
 
 
@@ -59,10 +56,6 @@ def _apply(context: Context, plan: Plan, decision: Decision) -> dict[str, HostEr
     return failures | (apply_repairs(context, plan, decision.repairs)[1] if decision.repairs else {})
 
 
-def _message(failure: HostError) -> str:
-    return mask(printable(failure.reason if isinstance(failure, StepFailed) else failure.message))
-
-
 def heal(context: Context, plan: Plan, first: Decision, decide_again: Callable[[], tuple[Plan, Decision]]) -> Healed:
     """Look again under the leases, so as to act neither on one bad answer nor on what a deploy has changed."""
     try:
@@ -74,12 +67,4 @@ def heal(context: Context, plan: Plan, first: Decision, decide_again: Callable[[
             failures = _apply(context, plan, decision)
     finally:
         leases.release()
-    failures = {name: one for name, one in failures.items() if lease.REFUSAL not in _message(one)}
-    return Healed(
-        done=[(name, step) for name, step in decision.steps if name not in failures],
-        put_off=[
-            (name, step) for name, step in first.steps if (name, step) not in decision.steps and name not in failures
-        ],
-        withdrawn=[(one.host, one.name) for out in decision.withdrawals for one in out.members],
-        failures={name: (_message(one), one.fix) for name, one in failures.items()},
-    )
+    return outcome(first, decision, failures)
