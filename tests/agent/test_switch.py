@@ -92,7 +92,7 @@ def test_a_release_that_does_not_come_up_is_rolled_back_with_the_old_secret(host
     assert (host.manager.running, host.history()["good"]) == ({"a": "1", "b": "1"}, good)
     assert host.layout.secret("a", "api_key").read_text() == "old"
     output = capsys.readouterr().out
-    assert ("the log of a" in output, "405" in output) == (True, False)
+    assert ("the log of a" in output, "chat/completions" in output) == (True, False)
 
 
 def test_an_error_of_any_kind_rolls_back(host):

@@ -157,7 +157,7 @@ def test_a_second_deploy_is_refused_by_name_and_a_killed_one_ends_its_switch(sma
     assert small.serving()["a"] == "v2"
     small.want("v1")
     assert f"(pid {first.pid}), which has died" in small.deploy("--limit", "a")
-    assert small.hosts["a"].sh("ls /opt/gpufleet/state/host").split() == ["history.json", "owner.json"]
+    assert small.hosts["a"].sh("ls /opt/gpufleet/state/host").split() == ["changes.jsonl", "history.json", "owner.json"]
 
 
 def test_a_host_rolls_itself_back_when_the_deploy_is_gone(small):
@@ -271,7 +271,8 @@ def test_maintenance_keeps_a_host_out_across_a_reboot(small):
 def test_root_can_use_supervisord_and_go_back(small):
     host, unit = small.hosts["b"], "systemctl is-active gpufleet-fastchat-api"
     small.want("v1", service_manager="supervisor")
-    assert "under supervisor" in small.invoke("deploy", "--limit", "b").stdout
+    small.invoke("deploy", "--limit", "b")
+    assert host.sh("pgrep supervisord")
     assert host.sh(unit, status=None) != "active"
     assert (host.sh("ps -o user= -C python"), small.serving()) == ("gpufleet", V1)
     small.want("v1")

@@ -386,7 +386,7 @@ def test_a_frozen_sshd_is_bounded(site, host):
 def test_in_a_terminal_sudo_asks_for_its_password(site):
     site.write({"h": site.user("prompted", sudo="ALL") | {"_sudo": True}})
     ours, theirs = os.openpty()
-    argv = ["setsid", "--ctty", "--wait", BIN / "gpufleet", "validate", "--only", "host.reachable"]
+    argv = ["setsid", "--ctty", "--wait", BIN / "gpufleet", "validate", "--only", "host.reachable", "--verbose"]
     with subprocess.Popen(argv, cwd=site.workspace.path, stdin=theirs, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert select.select([ours], [], [], 60)[0]

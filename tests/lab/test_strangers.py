@@ -65,10 +65,11 @@ def test_fabric_manager_on_a_host_with_nvswitch(site, pair):
         pair[0].sh("rm /dev/nvidia-nvswitch0")
 
 
-def test_the_host_with_another_driver_is_named(site, pair):
+def test_hosts_with_different_drivers_are_named(site, pair):
     simulate(pair[1], EIGHT_A100S.replace("515.105.01", "535.54.03"))
     assert (
-        site.outcomes()["b", "group.uniform"] == "warn: the host has driver 535.54.03, but a of nodes has 515.105.01\n"
+        site.outcomes()["b", "group.uniform"]
+        == "warn: the hosts of the group nodes differ in their driver: 515.105.01, 535.54.03\n"
     )
 
 

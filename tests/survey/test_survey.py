@@ -122,7 +122,7 @@ def test_the_page_keeps_text_as_text_and_an_inventorys_names_are_known(host, tmp
 
 
 def test_without_root_it_shows_what_it_may_and_says_so(host, tmp_path):
-    said = survey(host, tmp_path, "-l", "ops", host.name).stdout
+    said = survey(host, tmp_path, "-l", "ops", host.name, env={"COLUMNS": "120"}).stdout
     assert re.search(r"/home/ada/llm/bin/python +2.4.1\+cu121 +12.1 +yes +yes", said)
     assert "ada: python (pid" in said and "without root, other users' environments and servers may be missing" in said
 

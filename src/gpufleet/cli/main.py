@@ -89,7 +89,8 @@ def make_parser() -> argparse.ArgumentParser:
 def _run(command: Command, options: dict[str, Any]) -> int:
     for option in (option for option in command.options if option.several):
         options[option.name] += options.pop("further")
-    os.environ[COMMAND_VARIABLE] = command.name
+    if INVENTORY in command.options:  # the others change no host
+        os.environ[COMMAND_VARIABLE] = command.name
     reads_inventory = INVENTORY in command.options and options.get("host", True) is not None  # diagnose: with --host
     try:
         return int(load(command, reads_inventory)(**options))
