@@ -80,3 +80,9 @@ def test_what_is_no_host_is_refused(word):
 def test_servers_are_known_by_their_commands_and_show_no_secret(command, seen):
     listeners = [Listener(address=one, port=8000, uid=0, pid=7, command=command.split()) for one in ("0.0.0.0", "::")]
     assert [(one.engine, one.model) for one in servers_of(bare(listeners=listeners))] == ([seen] if seen else [])
+
+
+def test_of_a_servers_ports_the_one_for_clients_is_shown():
+    command = ["java", "org.pytorch.serve.ModelServer"]
+    listeners = [Listener(address="127.0.0.1", port=port, uid=0, pid=7, command=command) for port in (7070, 8081, 8080)]
+    assert [one.port for one in servers_of(bare(listeners=listeners))] == [8080]

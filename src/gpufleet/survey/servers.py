@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpufleet.agent.core.layout import SERVICE_VARIABLE
 from gpufleet.diagnosis.quoting import mask
+from gpufleet.settings import is_loopback
 from gpufleet.snapshot.host import Listener, Snapshot
 
 # By a word of the command: a program's, a script's or a module's name.
@@ -65,8 +66,8 @@ def servers_of(snapshot: Snapshot) -> Iterator[Server]:
     """Known engines, gpufleet's services, and whatever else listens and holds a GPU. One for each process."""
     held = {one.pid: one.name for gpu in snapshot.driver.gpus for one in gpu.processes or []}
     seen: set[int | str] = set()
-    # The port for clients is usually a process's lowest. The others are those of its own parts.
-    for one in sorted(snapshot.listeners, key=lambda one: (one.port, one.address)):
+    # Of a process's ports, that for clients is the open one, or the first from 8000: TorchServe's gRPC has 7070.
+    for one in sorted(snapshot.listeners, key=lambda one: (is_loopback(one.address), one.port < 8000, one.port)):
         service = (one.env or {}).get(SERVICE_VARIABLE, "").rpartition("/")[2]
         if not one.pid or not one.command or {one.pid, service} & seen:
             continue

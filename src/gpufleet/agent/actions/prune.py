@@ -84,7 +84,7 @@ def _candidates(layout: Layout) -> Iterator[tuple[LeftoverKind, Path]]:
         return [path for path in matching(folder, pattern) if not path.is_symlink()] if is_ours else []
 
     yield from (("download", path) for folder in (layout.files, layout.incoming) for path in inside(folder, SHA256))
-    yield from (("ops", path) for path in inside(layout.wheels, STACK))
+    yield from (("wheel", path) for path in inside(layout.wheels, STACK))
     yield from (("archive", path) for path in inside(layout.archives, ARCHIVE))
     for path in inside(layout.stacks, STACK):  # a switch deletes the older tools
         if (path / RECORD).exists() and not re.fullmatch(f"{TOOLS}-[0-9a-f]+", path.name):

@@ -186,7 +186,7 @@ class ArchiveRequest(TypedDict):
     """None for a finished archive, which is its only part."""
 
 
-LeftoverKind = Literal["download", "ops", "archive", "stack", "model"]
+LeftoverKind = Literal["download", "wheel", "archive", "stack", "model"]
 
 
 class Leftover(TypedDict):
