@@ -2,10 +2,12 @@
 
 import json
 import re
+import threading
 import time
 
 import pytest
 
+from gpufleet.agent.probe import pythons
 from gpufleet.report.survey import _tables
 from gpufleet.report.terminal import columns
 from tests.lab.gpus import MACHINES, on_gpu, simulate
@@ -125,6 +127,17 @@ def test_without_root_it_shows_what_it_may_and_says_so(host, tmp_path):
     said = survey(host, tmp_path, "-l", "ops", host.name, env={"COLUMNS": "120"}).stdout
     assert re.search(r"/home/ada/llm/bin/python +2.4.1\+cu121 +12.1 +yes +yes", said)
     assert "ada: python (pid" in said and "without root, other users' environments and servers may be missing" in said
+
+
+def test_an_environment_in_a_container_is_found_and_a_stuck_home_holds_up_nothing(host, monkeypatch):
+    """To this machine, the lab's host is a container."""
+    stuck, below = threading.Event(), pythons._below
+    monkeypatch.setattr(pythons, "_below", lambda folder: stuck.wait(60) if folder == "/opt" else below(folder))
+    found, unread = pythons.find(timeout=4)
+    stuck.set()
+    (theirs,) = [one for one in found if one["python"] == "/home/ada/llm/bin/python"]
+    assert (theirs["in_container"], theirs["torch"]["version"]) == (True, "2.4.1+cu121")
+    assert unread["/opt"] == "no result within 4 s"
 
 
 def test_the_gpus_of_a_large_fleet_get_a_row_a_host():
