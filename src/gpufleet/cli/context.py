@@ -48,6 +48,13 @@ class Context:
         compat.echo_through(lambda line: print(printable(line), file=sys.stderr, flush=True))
         compat.hide_interrupt_tracebacks()
 
+    def deployed(self) -> list[str]:
+        """Those of the chosen hosts that gpufleet may change. There must be one."""
+        names = [name for name in self.hosts if self.fleet.hosts[name].deployed]
+        if not names:
+            raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
+        return names
+
     def plan(
         self, timeout: float = PROBE_SECONDS, with_peers: bool = True, with_sizes: bool = False
     ) -> tuple[Plan, dict[str, HostError]]:

@@ -25,9 +25,7 @@ def installed(
 ) -> tuple[Plan, dict[str, list[PlannedService]], dict[str, HostError]]:
     """The chosen services that gpufleet runs, by host."""
     narrow(context, service)
-    context.hosts = [name for name in context.hosts if context.fleet.hosts[name].deployed]
-    if not context.hosts:
-        raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
+    context.hosts = context.deployed()
     plan, failures = context.plan()
     found = {}
     for name in context.hosts:

@@ -8,7 +8,6 @@ from gpufleet.agent.actions import prune as pruning
 from gpufleet.agent.core.common import HostError, human_size
 from gpufleet.agent.protocol.stacks import Leftover
 from gpufleet.cli.context import Context, report
-from gpufleet.errors import UsageError
 from gpufleet.plan.model import HostPlan
 from gpufleet.report.terminal import columns, show
 from gpufleet.services.base import archives_of
@@ -39,9 +38,7 @@ def _rows(name: str, found: list[Leftover], verb: str) -> Iterator[list[str]]:
 def prune(inventory: str, limit: str | None, yes: bool, timeout: int) -> int:
     context = Context(inventory, limit)
     hosts = context.fleet.hosts
-    context.hosts = [name for name in context.hosts if hosts[name].deployed]
-    if not context.hosts:
-        raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
+    context.hosts = context.deployed()
     plan, failures = context.plan(timeout)
 
     def work(name: str) -> list[Leftover]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from gpufleet.agent.core.common import HostError
 from gpufleet.cli.context import Context, report
 from gpufleet.cli.rolling import roll
-from gpufleet.errors import UsageError
 from gpufleet.fleet.ranges import host_ranges
 from gpufleet.plan.build import make_plan
 from gpufleet.plan.replicas import spread_replicas
@@ -54,9 +53,7 @@ def _due(snapshots: dict[str, Snapshot]) -> list[str]:
 def rollback(inventory: str, limit: str | None) -> int:
     context = Context(inventory, limit)
     fleet = context.fleet
-    chosen = [name for name in context.hosts if fleet.hosts[name].deployed]
-    if not chosen:
-        raise UsageError("gpufleet leaves these hosts alone: they are unmanaged or in maintenance")
+    chosen = context.deployed()
     snapshots, failures = collect_settled(fleet, context.remotes, fleet.with_addressed(chosen), chosen)
     plan = make_plan(fleet, snapshots, spreads=spread_replicas(fleet, snapshots, as_running=True))
     chosen = with_partners(plan, chosen)

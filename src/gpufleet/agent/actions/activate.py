@@ -171,7 +171,7 @@ class Switch:
                 self._start(later)
                 readiness.wait(self.layout, {name: self.health[name] for name in later}, give_up_early)
                 rotation.put_in(self.layout, self.wanted, later)
-            self._forget_withdrawals()
+            withdrawals.keep_only(self.layout, self.held)  # the others are up again, or are gone
         except Exception:
             for name in self.lifted:  # it would otherwise go on restarting, and might register itself
                 with suppress(HostError):
@@ -179,10 +179,6 @@ class Switch:
             raise
         finally:
             self.discard()
-
-    def _forget_withdrawals(self) -> None:
-        """Of those that are up again, on the same GPUs or on others, or that are gone."""
-        withdrawals.forget(self.layout, withdrawals.read(self.layout).keys() - self.held)
 
     def _standbys(self, covered: list[str]) -> list[str]:
         """Where all workers of a model would restart, one goes on serving until the others are back."""
@@ -259,10 +255,13 @@ class Restart(Switch):
         health = history.health_or_default(layout, release)
         super().__init__(layout, release, {name: one for name, one in health.items() if name in names}, {}, lifted)
         self.seen = {name: seen for name, seen in self.seen.items() if name in names}
-        why = {True: "its GPUs are well again", False: "a restart was asked for"}
-        asked = {name: [why[name in self.lifted]] for name in self.wanted if name in names}
-        self.reloads = {name: one for name, one in asked.items() if gently and self._renews_itself(name)}
-        self.due = {name: one for name, one in asked.items() if name not in self.reloads}
+        asked = {
+            name: ["its GPUs are well again" if name in self.lifted else "a restart was asked for"]
+            for name in self.wanted
+            if name in names
+        }
+        self.reloads = {name: why for name, why in asked.items() if gently and self._renews_itself(name)}
+        self.due = {name: why for name, why in asked.items() if name not in self.reloads}
 
     def _renews_itself(self, name: str) -> bool:
         """A gateway that is well gets a new worker by a reload, and never closes its port."""

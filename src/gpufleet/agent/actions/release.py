@@ -138,11 +138,9 @@ def go_forward(layout: Layout, before: History, covered: list[str]) -> None:
 
 def _refuse_faulty(layout: Layout, release: Release, faulty: Sequence[str]) -> None:
     """A service that was moved off a GPU does not return to it while the fault lasts."""
-    now = history.services(layout)
+    barred = set(faulty).difference(*(entry["gpus"] for entry in history.services(layout).values()))
     for service in release["services"]:
-        for uuid in set(service["gpus"]).intersection(faulty) - {
-            one for entry in now.values() for one in entry["gpus"]
-        }:
+        for uuid in barred.intersection(service["gpus"]):
             message = f"{service['name']} would return to the faulty {uuid}. No service was touched"
             raise HostError(message, "Mend that GPU first, or change the inventory back but for its gpus, and deploy.")
 

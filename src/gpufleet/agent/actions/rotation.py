@@ -112,11 +112,12 @@ def follow(layout: Layout, told: int | None) -> HostRoutes:
 
 def _put_back(layout: Layout) -> None:
     services, health, recorded = history.services(layout), history.health_of(layout.current), _read(layout)["replicas"]
+    withdrawn = withdrawals.applying_to(layout, services)
     left_out = [
         name
         for name, entry in services.items()
         if "endpoint" in entry and recorded.get(name) != {"endpoint": entry["endpoint"], "serving": True}
-        if name not in withdrawals.applying_to(layout, services)
+        if name not in withdrawn
     ]
     calls = {
         f"{name} {key}": call for name in left_out if name in health for key, call in health[name]["ready"].items()

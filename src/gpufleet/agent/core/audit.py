@@ -72,7 +72,7 @@ def note(layout: Layout, what: str) -> None:
 def read(layout: Layout, count: int) -> list[Change]:
     """The latest, oldest first. Damaged lines are passed over."""
     found: dict[str, Change] = {}
-    for line in text_or_empty(layout.changes).splitlines() if layout.changes.exists() else ():
+    for line in text_or_empty(layout.changes).splitlines():
         with suppress(ValueError, RecursionError):
             change = json.loads(line)
             if records.fits(change, records.CHANGE.shape):

@@ -31,7 +31,8 @@ def applying_to(layout: Layout, services: Mapping[str, ServiceEntry]) -> set[str
     }
 
 
-def forget(layout: Layout, names: Collection[str]) -> None:
+def keep_only(layout: Layout, names: Collection[str]) -> None:
     recorded = read(layout)
-    if recorded.keys() & set(names):
-        write(layout, {name: one for name, one in recorded.items() if name not in names})
+    kept = {name: one for name, one in recorded.items() if name in names}
+    if kept != recorded:
+        write(layout, kept)
