@@ -17,6 +17,7 @@ from tests.support import BIN, ROOT, eventually, free_ports, http_server, requir
 
 CHECK = """\
 import os
+import time
 from pathlib import Path
 from gpufleet.validation import check, fail, ok
 
@@ -28,6 +29,9 @@ def told(host):
     said = Path("fault").read_text()
     if said == "crash":
         os._exit(1)
+    if said == "hang":
+        Path("hanging").touch()
+        time.sleep(60)
     return fail(said, "Mend it.") if said else ok("well")
 """
 SECRET = "T0/B0/hush4711"
@@ -113,6 +117,21 @@ def test_it_outlives_an_outage_a_crash_and_a_bad_edit_and_ends_at_sigterm(site):
         watch.send_signal(signal.SIGTERM)
         assert watch.wait(30) == 0
         eventually(lambda: run("pgrep", "-g", watch.pid, status=None).returncode)
+
+
+def test_a_stop_that_ends_its_worker_first_is_no_fault(site):
+    """systemd signals all processes of a service, and on a busy machine the watch is the last to run."""
+    with site.running("gpufleet", "watch", "--interval", "0", until="OK: ") as watch:
+        site.tell("hang")
+        eventually(lambda: (site.path / "hanging").exists())
+        watch.send_signal(signal.SIGSTOP)
+        os.killpg(watch.pid, signal.SIGTERM)
+        eventually(lambda: "Z" in run("ps", "-o", "stat=", site.rounds()[-1].split()[0]).stdout)
+        watch.send_signal(signal.SIGCONT)
+        assert watch.wait(30) == 0
+    site.tell("")
+    site.watch(status=0)
+    assert site.heads() == []
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import quote
 
 import gevent
@@ -27,6 +28,12 @@ FOLDER = ".gpufleet-watch"
 
 def _say(text: str) -> None:
     print(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {printable(text)}".replace("\n", "\n    "), flush=True)
+
+
+def _stop(*_: object) -> NoReturn:
+    """At once, not in gevent's next turn: systemd ends the worker and its ssh too, which must not count as faults."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # invoke passes its own on
+    raise SystemExit(0)
 
 
 class Watch:
@@ -107,7 +114,7 @@ def watch(
             resources.callback(delivering.kill)
         else:
             _say(f"{webhook.VARIABLE} is not set, so alerts are only shown here")
-        gevent.signal_handler(signal.SIGTERM, gevent.kill, main, SystemExit(0))
+        signal.signal(signal.SIGTERM, _stop)
 
         loop, ok, due = Watch(worker, watcher, hook), True, 0.0
         for _ in range(rounds) if rounds else itertools.count():
