@@ -37,8 +37,9 @@ def report(small):
 
 def test_a_host_that_is_not_in_the_inventory_gets_its_entry(small, pair):
     simulate(pair[1], H100S)
-    small.workspace.write({"ctl": small.entries("v1")["ctl"]})
+    small.workspace.write({"ctl": small.entries("v1")["ctl"] | {"ssh_openssh_options": ["SetEnv=TOKEN=hush"]}})
     printed = small.invoke("onboard", f"ops@{pair[1].address}", status=1).stdout
+    assert "hush" not in printed and "# SetEnv may hold a password" in printed
     assert "# 2 x NVIDIA H100 (81559 MiB), driver 580.95.05" in printed
     ((name, data),) = ast.literal_eval(f"[{printed}]")
     assert (name, data["stack"], data["address"], data["ssh_user"]) == (pair[1].address, "cu130", name, "ops")

@@ -123,6 +123,14 @@ def test_the_page_keeps_text_as_text_and_an_inventorys_names_are_known(host, tmp
     assert not re.search(r"<script|src=|without root", html)
 
 
+def test_a_written_inventory_leaves_out_options_that_may_hold_a_password(host, tmp_path):
+    data = host.ssh_data("ops") | {"ssh_openssh_options": ["SetEnv=TOKEN=hush", "Compression=no"]}
+    (tmp_path / "own.py").write_text(f"rack = [('mine', {data!r})]")
+    run(BIN / "gpufleet", "survey", "--inventory", "own.py", "--write-inventory", "seen.py", cwd=tmp_path, status=1)
+    written = (tmp_path / "seen.py").read_text()
+    assert "hush" not in written and "['Compression=no']" in written and "# SetEnv may hold a password" in written
+
+
 def test_without_root_it_shows_what_it_may_and_says_so(host, tmp_path):
     said = survey(host, tmp_path, "-l", "ops", host.name, env={"COLUMNS": "120"}).stdout
     assert re.search(r"/home/ada/llm/bin/python +2.4.1\+cu121 +12.1 +yes +yes", said)

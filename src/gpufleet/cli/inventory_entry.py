@@ -19,6 +19,7 @@ from gpufleet.plan.model import HostPlan
 from gpufleet.text import printable
 from gpufleet.transport.remote import Remote
 from gpufleet.transport.snapshots import snapshot_of
+from gpufleet.transport.ssh_options import fit_to_show
 
 SHARED_KEYS = (
     *("ssh_user", "ssh_port", "ssh_key", "ssh_config_file", "ssh_known_hosts_file", "ssh_strict_host_key_checking"),
@@ -52,12 +53,13 @@ def _entry(plan: HostPlan, data: dict[str, Any]) -> list[str]:
     found += (
         [f"driver {snapshot.driver.version}"] if gpus else [f"{on_bus} NVIDIA GPUs on the bus; {snapshot.driver.error}"]
     )
+    data, left_out = fit_to_show(data)
     entry = data | ({"address": plan.address} if plan.address else {})
     if not gpus and not on_bus:
         entry["device"] = "cpu"
     elif gpus and plan.stack and not plan.problems:
         entry["stack"] = plan.stack.lock.name
-    notes = [", ".join(found), *(problem.message for problem in plan.problems if gpus)]
+    notes = [", ".join(found), *(problem.message for problem in plan.problems if gpus), *left_out]
     if not snapshot.root:
         notes.append(f'{snapshot.login} is not root: a driver, systemd units and a firewall need "_sudo": True')
     return [*(f"# {' '.join(printable(note).split())}" for note in notes), f"({plan.host.name!r}, {entry!r}),"]

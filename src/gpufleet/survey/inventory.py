@@ -7,6 +7,7 @@ from typing import Any
 from gpufleet.survey.hosts import Survey, Surveyed, fit_of
 from gpufleet.survey.servers import servers_of
 from gpufleet.text import printable
+from gpufleet.transport.ssh_options import fit_to_show
 
 HEADER = '''"""The hosts that `gpufleet survey` saw. With "managed": False, gpufleet only looks at a host."""'''
 
@@ -38,11 +39,12 @@ def inventory_lines(survey: Survey, data: Mapping[str, Mapping[str, Any]]) -> It
     """`data` has the keys by which each host was reached. One that did not answer is there as a comment."""
     yield from (HEADER, "", "hosts = [")
     addresses = Counter(one.get("ssh_hostname") for one in data.values())
-    for name, given in data.items():
+    for name, whole in data.items():
+        given, left_out = fit_to_show(whole)
         keys, notes = _seen(survey.hosts[name]) if name in survey.hosts else ({}, [survey.failures[name].message])
         entry, address = {**given, "managed": False, **keys}, given.get("ssh_hostname")
         is_bare = address and address in name and addresses[address] == 1
         line = f"({entry.pop('ssh_hostname') if is_bare else name!a}, {entry!a}),"
-        yield from (f"    # {' '.join(printable(note).split())}" for note in notes)
+        yield from (f"    # {' '.join(printable(note).split())}" for note in notes + left_out)
         yield f"    {line}" if name in survey.hosts else f"    # {line}"
     yield "]"

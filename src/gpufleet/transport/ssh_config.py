@@ -70,8 +70,8 @@ class Configured:
         """ssh prints "ask" also where nothing is set. Only there does a value after all others have an effect."""
         if not any(map(_mentions_ask, self.files)):
             return False
-        own = self.settings.config_file
-        again = Configured(replace(self.settings, config_file=str(_with_last_word(own))))
+        config = config_around(self.settings.config_file, last=("Match final all", "StrictHostKeyChecking accept-new"))
+        again = Configured(replace(self.settings, config_file=config))
         return again.values["stricthostkeychecking"] != "accept-new"
 
 
@@ -83,9 +83,11 @@ def _mentions_ask(file: str) -> bool:
 
 
 @cache
-def _with_last_word(own: str | None) -> Path:
+def config_around(own: str | None, first: tuple[str, ...] = (), last: tuple[str, ...] = ()) -> str:
+    """A private ssh_config that includes the user's."""
+    if own and not os.path.exists(own):  # Include would pass over it
+        raise Unreachable(f"there is no file {own}", "Correct ssh_config_file.")
     files = [own] if own else ["~/.ssh/config", "/etc/ssh/ssh_config"]
     path = keeper.new_path()
-    included = "".join(f'Include "{file}"\n' for file in files)
-    path.write_text(f"{included}Match final all\n  StrictHostKeyChecking accept-new\n")
-    return path
+    path.write_text("\n".join([*first, *(f'Include "{file}"' for file in files if file != os.devnull), *last, ""]))
+    return str(path)

@@ -1,14 +1,12 @@
 """A host's further options for ssh, in OpenSSH's own words."""
 
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-from gpufleet.transport import keeper
 from gpufleet.transport.reply import Unreachable
+from gpufleet.transport.ssh_config import config_around
 from gpufleet.transport.ssh_settings import STRICTNESS, SshSettings
 
 OPTIONS = "ssh_openssh_options"
@@ -19,14 +17,19 @@ PRIVATE = ("proxycommand", "setenv")
 PLAIN_WORD = re.compile(r'"?(?!-)[\w.:%@+/,\[\]-]+"?')
 
 
-@cache
-def _config_with(lines: tuple[str, ...], own: str | None) -> str:
-    if own and not os.path.exists(own):  # Include would pass over it
-        raise Unreachable(f"there is no file {own}", "Correct ssh_config_file.")
-    files = [own] if own else ["~/.ssh/config", "/etc/ssh/ssh_config"]
-    path = keeper.new_path()
-    path.write_text("\n".join([*lines, *(f'Include "{file}"' for file in files if file != os.devnull), ""]))
-    return str(path)
+def _named(options: Iterable[str], *names: str) -> list[str]:
+    return [one for one in options if one.partition("=")[0].lower() in names]
+
+
+def fit_to_show(data: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A host's keys without the options that may hold a password, and a note for each that is left out."""
+    shown = dict(data)
+    given = shown.pop(OPTIONS, None)
+    options = [str(one) for one in given] if isinstance(given, list | tuple) else []
+    private = _named(options, *PRIVATE)
+    if public := [one for one in options if one not in private]:
+        shown[OPTIONS] = public
+    return shown, [f"{one.partition('=')[0]} may hold a password, so add it to {OPTIONS} yourself" for one in private]
 
 
 def with_options(settings: SshSettings, given: Any) -> SshSettings:
@@ -36,21 +39,18 @@ def with_options(settings: SshSettings, given: Any) -> SshSettings:
     ):
         raise Unreachable(f"{OPTIONS} is no list of NAME=VALUE", 'Give one such as ["ProxyJump=bastion"].')
 
-    def named(options: Iterable[str], *names: str) -> list[str]:
-        return [one for one in options if one.partition("=")[0].lower() in names]
-
-    if named(given, "stricthostkeychecking"):  # our default would replace an "ask"
+    if _named(given, "stricthostkeychecking"):  # our default would replace an "ask"
         raise Unreachable(f"{OPTIONS} cannot hold StrictHostKeyChecking", f"Set {STRICTNESS}.")
-    proxy = named(given, *PROXIES)[:1]
-    rest = [one for one in given if not named([one], *PROXIES)]
+    proxy = _named(given, *PROXIES)[:1]
+    rest = [one for one in given if not _named([one], *PROXIES)]
     # The IdentitiesOnly that comes with ssh_key is only a default.
-    options = [*named(rest, "identitiesonly"), *settings.options, *proxy, *rest]
+    options = [*_named(rest, "identitiesonly"), *settings.options, *proxy, *rest]
     # ssh_config may have a proxy too. A user may be DOMAIN\name, and is judged only where it is known to be passed on.
     passed_on = ("hostname", "proxyjump", *(["user"] if proxy and "%r" in proxy[0] else []))
-    for option in [f"the address={settings.destination}", *named(options, *passed_on)]:
+    for option in [f"the address={settings.destination}", *_named(options, *passed_on)]:
         name, _, value = option.partition("=")
         if not PLAIN_WORD.fullmatch(value):
             raise Unreachable(f"{name} holds characters that a shell would act on", "Give a plain name.")
-    private = named(options, *PRIVATE)
-    config = _config_with(tuple(private), settings.config_file) if private else settings.config_file
+    private = _named(options, *PRIVATE)
+    config = config_around(settings.config_file, tuple(private)) if private else settings.config_file
     return replace(settings, config_file=config, options=[one for one in options if one not in private])
