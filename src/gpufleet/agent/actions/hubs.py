@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
 from ..core.common import SYSTEM_PATH, HostError, mask_credentials, run_script
 from ..core.disk import delete, digest_of, link_or_copy, sha256_file, text_or_empty
 from ..core.layout import MODELSCOPE
-from ..core.model_manifest import is_inside
+from ..core.model_manifest import is_sound
 from ..scripts.hub import NoChoice, wanted
 from . import modelscope
 from .cargo import DOWNLOAD_SECONDS
@@ -142,9 +141,8 @@ def offer(client: Client, model: str, revision: str, commit: str | None, store: 
 
 
 def require_sound(manifest: Manifest) -> None:
-    """Both a file's name and its checksum become paths."""
     for name, entry in manifest["files"].items():
-        if not (is_inside(name) and re.fullmatch("[0-9a-f]{64}", entry["sha256"])):
+        if not is_sound(name, entry["sha256"]):
             raise HostError(f"a file of {manifest['model']} is outside its folder, or has no checksum: {name}")
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
@@ -16,7 +15,7 @@ from urllib.parse import quote, unquote, urlencode
 from urllib.request import Request, urlopen
 
 from ..core.common import HostError, Json, mask_credentials
-from ..core.model_manifest import is_commit, is_inside
+from ..core.model_manifest import is_commit, is_sound
 from .sources import STALL_SECONDS, add_login
 
 ENDPOINT, TOKEN = "MODELSCOPE_ENDPOINT", "MODELSCOPE_API_TOKEN"
@@ -128,7 +127,7 @@ class Repository:
         blobs = (entry for entry in entries if entry["Type"] != "tree")
         files = {str(one["Path"]): File(int(one["Size"]), str(one.get("Sha256")).lower()) for one in blobs}
         for path, file in files.items():
-            if not is_inside(path) or not re.fullmatch("[0-9a-f]{64}", file.sha256):
+            if not is_sound(path, file.sha256):
                 raise self.failure(f"it lists {path!r} outside the model, or with no checksum", CHECK_ROUTE)
         return Listing(revision, revision if is_commit(revision) else _commit_of(data, entries, files), files)
 

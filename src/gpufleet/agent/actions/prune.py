@@ -14,12 +14,12 @@ from ..core.common import HostError, human_size
 from ..core.deleting import delete, is_beyond_a_mount
 from ..core.disk import text_or_empty
 from ..core.fingerprint import RECORD
-from ..core.layout import PARTIAL, TOOLS, Layout
+from ..core.layout import PARTIAL, SHA256, TOOLS, Layout
 from ..core.lease import flocked
 from ..core.model_manifest import MANIFEST
 from ..core.prefix import distrust, is_installed
 from . import removal, wheels
-from .removal import ARCHIVE, SHA256, STACK, matching
+from .removal import ARCHIVE, STACK, matching
 
 if TYPE_CHECKING:
     from ..protocol.stacks import Leftover, LeftoverKind

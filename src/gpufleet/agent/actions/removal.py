@@ -14,7 +14,7 @@ from ..core.common import HostError, say
 from ..core.deleting import delete, is_beyond_a_mount
 from ..core.disk import read_record, write_text
 from ..core.fingerprint import RECORD
-from ..core.layout import HEALTH, LEFT_OVER, PARTIAL, RELEASE, ROUTES, TOOLS, Layout
+from ..core.layout import HEALTH, LEFT_OVER, PARTIAL, RELEASE, ROUTES, SHA256, TOOLS, Layout
 from ..core.prefix import read_marker
 from ..probe.model_files import MANIFEST
 from . import service_user
@@ -22,7 +22,6 @@ from . import service_user
 _DIGEST = "[0-9a-f]{12}"
 ARCHIVE = rf".+-{_DIGEST}\.mar"
 STACK = rf".+-{_DIGEST}"
-SHA256 = "[0-9a-f]{64}"
 # The only secret of the releases that do not list theirs.
 _FIRST_SECRET = "api_key"
 LEFT_SHOWN = 12

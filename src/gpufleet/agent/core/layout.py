@@ -18,6 +18,8 @@ TOOLS = "tools"
 LEFT_OVER = ".not-a-stack"
 # Goes before the id of a model from there. An id on Hugging Face has at most two parts, so none is mistaken for one.
 MODELSCOPE = "modelscope"
+# The form of a folder's name in a store.
+SHA256 = "[0-9a-f]{64}"
 # A model's store. It is beside the model, since models_dir is often the only disk that is large enough.
 PARTIAL = ".partial"
 # The secret of a gateway that holds its routing table.

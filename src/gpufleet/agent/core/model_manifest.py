@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from . import history, trust
 from .common import HostError
 from .disk import FORMAT, Damaged
-from .layout import Layout
+from .layout import SHA256, Layout
 
 if TYPE_CHECKING:
     from ..protocol.stacks import Manifest
@@ -22,6 +22,11 @@ LIMIT = 16 << 20
 
 def is_commit(revision: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
+def is_sound(name: str, sha256: str) -> bool:
+    """Both a file's name and its checksum become paths."""
+    return is_inside(name) and bool(re.fullmatch(SHA256, sha256))
 
 
 def is_inside(name: str) -> bool:
