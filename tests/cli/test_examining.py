@@ -57,6 +57,17 @@ def test_each_report_is_alone_on_its_stream_or_in_its_file(workspace):
     assert "\ngpufleet_ok 1\n" in (workspace.path / "fleet.prom").read_text()
 
 
+def test_fixes_come_with_a_reminder_of_an_inventory_that_is_not_the_default(workspace):
+    (workspace.path / "checks/site.py").write_text("""
+from gpufleet.validation import check, fail
+stale = check("site.stale")(lambda host: fail("it is stale", fix="invoke deploy"))
+""")
+    (workspace.path / "my lab.py").write_text((workspace.path / "inventory/gpu.py").read_text())
+    words = ("gpufleet", "validate", "--only", "site")
+    assert "--inventory" not in workspace.run(*words, status=1).stderr
+    assert "Add --inventory 'my lab.py' to" in workspace.run(*words, "--inventory", "my lab.py", status=1).stderr
+
+
 def test_diagnose_takes_files_and_standard_input(workspace):
     (workspace.path / "a.log.gz").write_bytes(gzip.compress(LOG.encode()))
     (workspace.path / "fine.log").write_text("Loading the model\n")

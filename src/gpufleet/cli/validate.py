@@ -1,5 +1,6 @@
 """validate."""
 
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gpufleet.cli.commands import DEFAULT_INVENTORY
 from gpufleet.cli.context import Context
 from gpufleet.errors import UsageError
 from gpufleet.report.findings import findings_document, findings_text
@@ -87,6 +89,9 @@ def show_validation(
     findings, validation = examine(context, selected, deep, timeout, DEEP_MINUTES if is_loaded else None)
     ok = all_well(findings, strict)
     show_findings(findings, ok, validation, format, output, strict, with_urls, verbose)
+    # As printed, such a fix would act on another fleet.
+    if format == "text" and context.inventory != DEFAULT_INVENTORY and any("invoke " in one.fix for one in findings):
+        print(f"Add --inventory {shlex.quote(context.inventory)} to the invoke commands in the fixes.", file=sys.stderr)
     return int(not ok)
 
 
