@@ -64,6 +64,23 @@ def test_the_fix_uses_what_the_line_says(name, words):
     assert words in first(next(advice.example for advice in ADVICE if advice.name == name)).fix
 
 
+@pytest.mark.parametrize(
+    ("line", "port"),
+    [
+        ("ERROR worker.py:1406 -- OSError: [Errno 98] Address already in use", None),
+        ("E0301 server.cpp:1406 listen on 0.0.0.0:8001: bind: address already in use", "8001"),
+        ("[Errno 98] error while attempting to bind on address ('::', 8000, 0, 0): address already in use", "8000"),
+    ],
+)
+def test_the_port_is_no_other_number_of_the_line(line, port):
+    assert first(line).values.get("port") == port
+
+
+@pytest.mark.parametrize(("arch", "words"), [(70, "an older CUDA"), (75, "CUDA 10.0 or newer")])
+def test_only_what_cuda_has_dropped_needs_an_older_one(arch, words):
+    assert words in first(f"nvcc fatal   : Unsupported gpu architecture 'compute_{arch}'").fix
+
+
 def test_only_a_known_package_is_named_in_a_command():
     assert "pip install opencv-python-headless`" in first("ModuleNotFoundError: No module named 'cv2'").fix
     assert "pip install" not in first("ModuleNotFoundError: No module named 'wren_tools'").fix

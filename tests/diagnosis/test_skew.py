@@ -67,6 +67,7 @@ def test_both_packages_are_named(error, frames, caller, owner):
         "AttributeError: module 'torch' has no attribute 'tensr'. Did you mean: 'tensor'?",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
         "TypeError: Trainer.__init__() got an unexpected keyword argument 'modle'. Did you mean 'model'?",
+        "AttributeError: 'dict' object has no attribute 'model_dump'",
         "TypeError: train() missing 1 required positional argument: 'data'",
         "ImportError: cannot import name 'load' from 'reader' (/home/ada/reader.py)",
     ],
@@ -108,3 +109,21 @@ def test_an_unnamed_constructor_is_found_in_the_source_line():
         "TypeError: __init__() got an unexpected keyword argument 'ring'",
     ]
     assert diagnose_text("\n".join(lines)).causes[0].values == {"caller": "transformers", "owner": "torch"}
+
+
+@pytest.mark.parametrize(
+    ("error", "command"),
+    [
+        ("AttributeError: module 'triton' has no attribute 'x'", "pip install -U vllm triton`"),
+        ("ModuleNotFoundError: No module named 'google.protobuf'", "pip install protobuf`"),
+        ("AttributeError: module 'lib' has no attribute 'X509_V_FLAG_CB_ISSUER_CHECK'", None),
+        ("ImportError: cannot import name 'a' from 'wren_tools' (/ada/wren_tools.py)", None),
+    ],
+)
+def test_a_command_names_only_packages_that_are_known(error, command):
+    fix = causes(error, f"{SITE}/vllm/a.py:f")[0].fix
+    assert command in fix if command else "pip install" not in fix
+
+
+def test_a_class_with_an_everyday_name_is_put_down_to_no_package():
+    assert "httpx" not in repr(causes("AttributeError: 'Client' object has no attribute 'x'", f"{SITE}/boto3/a.py:f"))

@@ -22,7 +22,7 @@ def diagnose_stream(stream: BinaryIO, program: str = "") -> Diagnosis:
     from gpufleet.diagnosis.scanning import scan
 
     catalogue = load_catalogue()
-    blocks = with_cut_exception(line_blocks(decoded_chunks(stream)))
+    blocks = with_cut_exception(line_blocks(decoded_chunks(stream)), catalogue.prompts)
     return judge(scan(blocks, catalogue), catalogue, program)
 
 

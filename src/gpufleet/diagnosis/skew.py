@@ -44,10 +44,12 @@ class Skew:
 def find(error: str, before: Sequence[str]) -> Skew | None:
     stack = [frame for frame in frames(before) if not _STANDARD.search(frame.path)]
     caller = _caller(stack)
+    lacks = next(filter(None, (form.search(error) for form in _LACKS)), None)
+    if lacks and lacks.groupdict().get("type") in _PLAIN_TYPES:
+        return None
     if wanted := load_packages().requirement(error):
         return _known_change(_named(caller), wanted)
-    lacks = next(filter(None, (form.search(error) for form in _LACKS)), None)
-    if lacks is None or lacks.groupdict().get("type") in _PLAIN_TYPES:
+    if lacks is None:
         return None
     owner = _owner(lacks, stack)
     if owner == caller == "transformers" and any(_package(frame) == MODEL_CODE for frame in stack):
@@ -59,7 +61,7 @@ def find(error: str, before: Sequence[str]) -> Skew | None:
     # The program's own code may misuse a class. A name that a whole package lacks is another matter.
     if caller == OWN_CODE and (not lacks.groupdict().get("module") or is_own_mistake(error, before)):
         return None
-    return _disagreement(_named(caller), _named(owner), lacks["name"])
+    return _disagreement(caller, owner, lacks["name"])
 
 
 def is_own_mistake(error: str, before: Sequence[str]) -> bool:
@@ -145,13 +147,16 @@ def _known_change(caller: str, wanted: str) -> Skew:
     owner = re.split("[<>=]", wanted)[0]
     caller = OWN_CODE if caller == owner else caller
     return Skew(
-        f"{caller} needs {wanted}, and another version of {owner} is installed",
+        f"{caller} needs {wanted}, and no such version is installed",
         f"Run `python -m pip install '{wanted}'`, or move to a release of {caller} that is made for this {owner}.",
         {"caller": caller, "owner": owner},
     )
 
 
 def _disagreement(caller: str, owner: str, name: str) -> Skew:
+    # On the index, a module's name may be a stranger's package.
+    are_known = all(map(load_packages().distribution, (caller, owner)))
+    caller, owner = _named(caller), _named(owner)
     if caller == MODEL_CODE:
         fix = (
             f"Install the {owner} that the model was made for, which is usually older: its card or the "
@@ -163,8 +168,9 @@ def _disagreement(caller: str, owner: str, name: str) -> Skew:
             "an older one if it was removed."
         )
     else:
+        command = f" (`python -m pip install -U {caller} {owner}`)" * are_known
         fix = (
-            f"Install a matching pair: upgrade both (`python -m pip install -U {caller} {owner}`), or pin {owner} to "
+            f"Install a matching pair: upgrade both{command}, or pin {owner} to "
             f"the version that this release of {caller} was made for. `pip check` lists declared conflicts."
         )
     message = f"{caller} needs {name}, which the installed {owner} lacks or has in another form"

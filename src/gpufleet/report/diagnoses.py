@@ -118,7 +118,7 @@ def _packages(case: _Case) -> Iterator[str]:
     if found := [f"{name} {version}" for name in named or MAIN_PACKAGES if (version := case.version_of(name))]:
         yield f"{f'the stack {case.lock.name}' if case.lock else 'the environment'} has {' and '.join(found)}"
     if case.lock:
-        yield "a stack is locked, so choose another `stack` or change its recipe, and do not use pip in it"
+        yield "a stack is locked, so make such a change in its recipe and not with pip, or choose another `stack`"
 
 
 def _toolkit(case: _Case) -> Iterator[str]:
