@@ -51,6 +51,12 @@ def test_variables_become_host_data(tmp_path, variables, expected):
         (f"ansible_password: {VAULT}", "needs Ansible, which is not installed"),
         (f"ansible_become_password: {VAULT}, ansible_become: true", "set _sudo_password"),
         (f"hub_token: {VAULT}", '{"env": "NAME"}'),
+        (f"hub_token: '{{{{ t | capitalize }}}}', t: '{{{{ v }}}}', v: {VAULT}", "as plain text"),
+        (f"mii: [{{name: '{{{{ 1 | capitalize }}}}', env: {{A: '{{{{ v }}}}'}}}}], v: {VAULT}", "as plain text"),
+        (f"serve: '{{{{ s }}}}', s: [{{kind: vllm, model: {VAULT}}}]", "as plain text"),
+        ("serve: '{{ s }}', s: [{kind: vllm, model: '{{ modle }}'}]", "the variable modle"),
+        ("serve: '{{ s | unique }}', s: [{kind: vllm}]", "needs Ansible"),
+        ("ansible_ssh_timeout: soon", "no number"),
         ("mii: [{name: m, model: '{% if x %}'}]", "Jinja2"),
         ("ssh_config_file: '{{ x }}'", "the variable x"),
         ("_su_user: '{{ x }}'", "the variable x"),
@@ -150,3 +156,9 @@ def test_500_hosts_load_quickly(tmp_path):
     start = time.process_time()
     assert len(hosts_of("hosts", tmp_path)) == 500
     assert time.process_time() - start < 1.5
+
+
+def test_a_vault_of_another_host_does_not_reach_a_service(tmp_path):
+    host = f"a.invalid: {{token: {VAULT}}}, b.invalid: {{hub_token: '{{{{ hostvars[first].token | capitalize }}}}'}}"
+    write(tmp_path, {"hosts.yml": f"all: {{vars: {{first: a.invalid}}, hosts: {{{host}}}}}"})
+    assert "b.invalid: hub_token: a value that Ansible Vault" in refusal(hosts_of, "hosts.yml", tmp_path)

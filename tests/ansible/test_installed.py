@@ -76,6 +76,13 @@ def test_other_lookups_and_filters_for_each_host(tmp_path):
     assert [data["ssh_user"] for data in hosts_of("hosts", tmp_path).values()] == ["{{ x }}1", "{{ x }}2"]
 
 
+def test_services_that_only_ansible_can_render_whatever_its_output_format(tmp_path):
+    services = [{"kind": "vllm", "name": name, "model": "org/model"} for name in "ab"]
+    write(tmp_path, {"ansible.cfg": "[defaults]\ncallback_result_format = yaml", "list.json": json.dumps(services)})
+    template = "{{ lookup('file', 'list.json') | from_json | selectattr('name', 'eq', 'b') | list }}"
+    assert with_variables(tmp_path, {"serve": template})["serve"] == services[1:]
+
+
 def test_ansibles_own_words_are_not_passed_on(tmp_path):
     message = refusal(with_variables, tmp_path, {"ansible_password": f"{{{{ lookup('file', '{SECRET}') }}}}"})
     assert "h.invalid: ansible_password: Ansible cannot read" in message and "-a var=ansible_password" in message

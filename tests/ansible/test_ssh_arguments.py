@@ -111,6 +111,7 @@ def test_pyinfras_keys_win(tmp_path):
         (f"--{SECRET}", "none of ssh's flags"),
         ("-o\xa0User=a", "no-break spaces"),
         ("-J", "lacks its value"),
+        ("-i {{ '' }} -oProxyJump=a", "-i lacks its value"),
         ("-o ProxyJump=", "lacks its name or its value"),
         ("-o 'ProxyCommand=a\nUser b'", "line break"),
         (f"-o StrictHostKeyChecking={SECRET}", "does not take this value"),

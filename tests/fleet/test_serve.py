@@ -165,6 +165,7 @@ def from_ansible(tmp_path, variables):
     [
         ({"serve": [CONTROLLER]}, ["serve[0]"]),
         ({"serve": "{{ site }}"}, []),
+        ({"serve": ["{{ first }}"], "first": CONTROLLER, "own_keys": ["first"]}, ["serve[0]"]),
         ({"serve": [{"kind": "{{ site }}"}], "own_keys": ["serve"]}, []),
         ({"serve": [{"kind": "site"}], "own_keys": ["serve"], "gpufleet_serve": [CONTROLLER]}, ["serve[0]"]),
         ({"serve": [{"kind": "site"}], "gpufleet_serve": None}, []),
@@ -174,6 +175,12 @@ def from_ansible(tmp_path, variables):
 def test_serve_in_an_ansible_inventory(tmp_path, variables, places):
     data = from_ansible(tmp_path, variables)
     assert (list(host_of(data).services)[:1], warnings(data)) == (places, [])
+
+
+def test_a_serve_that_cannot_be_rendered_removes_nothing(tmp_path):
+    ((text, stops),) = warnings(from_ansible(tmp_path, {"serve": "{{ servces }}"}), ["chat"])
+    assert ("could not be rendered" in text, stops) == (True, True)
+    assert warnings(from_ansible(tmp_path, {"serve": "{{ site }}", "site": "yes"}), ["chat"]) == []
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ def load(
     A relative path starts at the workspace. A mistake raises UsageError, or exits 2 under the pyinfra command.
     """
     # Imported late, so that Python inventories do not pay for them.
-    from gpufleet.ansible.connection import OPTIONS
     from gpufleet.ansible.convert import pyinfra_groups
     from gpufleet.transport.compat import under_pyinfra_command
+    from gpufleet.transport.ssh_options import OPTIONS
 
     root = Path(workspace).absolute()
     loaded.append(root / os.path.expanduser(path))

@@ -9,15 +9,15 @@ from gpufleet.ansible.ssh_options import CONFIG_FILE, Option, in_order, read_opt
 from gpufleet.ansible.templates import HostVariables
 from gpufleet.ansible.values import BOOLEANS, boolean, needed, port, text
 from gpufleet.settings import Invalid
-
-STRICT, OPTIONS = "ssh_strict_host_key_checking", "ssh_openssh_options"
+from gpufleet.transport.ssh_options import OPTIONS
+from gpufleet.transport.ssh_settings import STRICTNESS
 
 Reader = Callable[[HostVariables, str, str], Any]
 
 
 def _checking(variables: HostVariables, key: str, otherwise: str) -> str:
     value = needed(variables, key, otherwise)
-    if key == STRICT and value in ("accept-new", "ask"):
+    if key == STRICTNESS and value in ("accept-new", "ask"):
         return str(value)
     # YAML reads a bare yes or no as a boolean, which pyinfra refuses.
     return "yes" if boolean(variables, key) else "no"
@@ -39,7 +39,7 @@ SSH: dict[str, tuple[Reader, list[str]]] = {
     "ssh_key": (_key_file, ["ansible_ssh_private_key_file", "ansible_private_key_file"]),
     "ssh_key_password": (text, ["ansible_ssh_private_key_passphrase", "ansible_private_key_passphrase"]),
     "ssh_password": (text, ["ansible_ssh_password", "ansible_ssh_pass", "ansible_password"]),
-    STRICT: (_checking, ["ansible_ssh_host_key_checking", "ansible_host_key_checking"]),
+    STRICTNESS: (_checking, ["ansible_ssh_host_key_checking", "ansible_host_key_checking"]),
 }
 BECOME: dict[str, tuple[Reader, list[str]]] = {"_sudo": (boolean, ["ansible_become"])}
 SUDO: dict[str, tuple[Reader, list[str]]] = {
@@ -49,7 +49,7 @@ SUDO: dict[str, tuple[Reader, list[str]]] = {
 OPTION_KEYS = {
     "User": "ssh_user",
     "Port": "ssh_port",
-    "StrictHostKeyChecking": STRICT,
+    "StrictHostKeyChecking": STRICTNESS,
     "UserKnownHostsFile": "ssh_known_hosts_file",
     "ForwardAgent": "ssh_forward_agent",
     CONFIG_FILE: "ssh_config_file",
@@ -65,7 +65,8 @@ def _given(variables: HostVariables, *keys: str, otherwise: str = "") -> str | N
         if (value := needed(variables, key, otherwise)) not in (None, ""):
             return key
         # The host's name or port 22 could be another machine.
-        if value == "" and key.endswith(("host", "hostname", "port")):
+        is_omitted = value is None and any(re.search(r"\bomit\b", text) for text in variables.texts(key))
+        if key.endswith(("host", "hostname", "port")) and not is_omitted:
             fix = "Set the variable or the environment variable that it reads, or add `| default(VALUE, true)`."
             raise Invalid("the template gives an empty value", fix, key)
     return None
@@ -122,7 +123,7 @@ def _as_key(option: Option) -> tuple[str, Any] | None:
     if option.is_for("Port") and not others and re.fullmatch(r"[0-9]{1,5}", word) and 0 < int(word) < 65536:
         return "ssh_port", int(word)
     if option.is_for("StrictHostKeyChecking") and not others and word.lower() in CHECKING:
-        return STRICT, CHECKING[word.lower()]
+        return STRICTNESS, CHECKING[word.lower()]
     raise Invalid(f"ssh does not take this value for {option.name}", "See `man ssh_config`.", option.key)
 
 
@@ -130,10 +131,12 @@ def _with_arguments(variables: HostVariables, data: dict[str, Any]) -> dict[str,
     """Ansible gives ssh its ssh_args, then its other variables, then the common and the extra arguments."""
     early = _arguments(variables, "ansible_ssh_args")
     if key := _given(variables, "ansible_ssh_timeout"):
-        early.append(Option("ConnectTimeout", text(variables, key), key))
+        if not re.fullmatch("[0-9]{1,6}", seconds := text(variables, key)):
+            raise Invalid("the value is no number of seconds", "Give a whole number.", key)
+        early.append(Option("ConnectTimeout", seconds, key))
     late = _arguments(variables, "ansible_ssh_common_args", "ansible_ssh_extra_args")
     # Ansible gives ssh no option for a host_key_checking that is on.
-    by_variables = {key for key, value in data.items() if (key, value) != (STRICT, "yes")}
+    by_variables = {key for key, value in data.items() if (key, value) != (STRICTNESS, "yes")}
     settled, passed_on = {key for key in OPTION_KEYS.values() if key in variables}, []
     for option in in_order([*early, *late]):
         ours = next((key for name, key in OPTION_KEYS.items() if option.is_for(name)), None)

@@ -8,7 +8,7 @@ from gpufleet.ansible.connection import SSH, SUDO, become_data, ssh_data
 from gpufleet.ansible.templates import HostVariables
 from gpufleet.ansible.values import boolean, needed
 from gpufleet.fleet.host import HostSettings
-from gpufleet.fleet.service_keys import BY_KEY, SERVE, is_service_list, is_unparsed_service_list
+from gpufleet.fleet.service_keys import BY_KEY, SERVE, is_service_list, is_unparsed_service_list, names_a_kind
 from gpufleet.settings import Invalid
 from gpufleet.transport.compat import GLOBAL_ARGUMENTS, SSH_DATA_KEYS
 
@@ -47,12 +47,16 @@ def _serve(variables: HostVariables, data: dict[str, Any]) -> dict[str, Any]:
                 "the value is no list of services", 'Give a list of dicts, each with a "kind".', PREFIX + SERVE
             )
         return {SERVE: value} | ({"own_keys": [key for key in own if key != SERVE]} if SERVE in own else {})
-    value = data.get(SERVE)
-    if isinstance(value, str):
-        with suppress(Invalid):  # the site's own may need what only its playbooks define
-            value = variables.plain(SERVE)
-    is_ours = SERVE not in own and (is_service_list(value) or is_unparsed_service_list(value))
-    return {SERVE: _ours(variables, SERVE, SERVE)} if is_ours else {}
+    if SERVE not in variables or SERVE in own:
+        return {}
+    written, *named = variables.sources(SERVE)
+    has_list = any(is_service_list(one) or is_unparsed_service_list(one) for one in (written, *named))
+    if has_list or any(map(names_a_kind, named)):
+        return {SERVE: _ours(variables, SERVE, SERVE)}
+    # The site's own may need what only its playbooks define. A template that is left stops removals.
+    with suppress(Invalid):
+        return {SERVE: needed(variables, SERVE, decrypt=False)} if isinstance(data[SERVE], str | list) else {}
+    return {}
 
 
 def host_data(variables: HostVariables, local: bool) -> dict[str, Any]:

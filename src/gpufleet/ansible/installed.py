@@ -32,6 +32,7 @@ SETTINGS = {
     "ANSIBLE_LOAD_CALLBACK_PLUGINS": "0",
     **dict.fromkeys(("ANSIBLE_ASK_PASS", "ANSIBLE_ASK_VAULT_PASS", "ANSIBLE_BECOME_ASK_PASS"), "0"),
     **dict.fromkeys(("ANSIBLE_VERBOSITY", "ANSIBLE_DEBUG", "ANSIBLE_FORCE_COLOR", "ANSIBLE_NO_LOG"), "0"),
+    "ANSIBLE_CALLBACK_RESULT_FORMAT": "json",
     "LC_ALL": "C.UTF-8",
 }
 VAULT_FIX = "Name the vault's password file in ANSIBLE_VAULT_PASSWORD_FILE, or in the workspace's ansible.cfg."

@@ -30,10 +30,6 @@ class NeedsAnsible(Invalid):
         self.file = file
 
 
-class Encrypted(NeedsAnsible):
-    pass
-
-
 @dataclass(frozen=True)
 class Variable:
     value: Any

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import jinja2
@@ -21,6 +21,7 @@ from gpufleet.settings import Invalid
 BUDGET = 250_000
 FILTERS = {"abs", "count", "d", "default", "first", "float", "format", "int", "join", "last", "length", "list"}
 FILTERS |= {"lower", "max", "min", "replace", "sort", "string", "trim", "upper"}
+JUDGE_UNDEFINED = ("d", "default", "mandatory")
 METHODS = {"endswith", "get", "join", "lower", "lstrip", "replace", "rsplit", "rstrip", "split", "startswith"}
 METHODS |= {"strip", "upper"}
 STATEMENTS = (nodes.Output, nodes.If, nodes.For, nodes.Assign)
@@ -118,6 +119,17 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _deferring(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in Ansible, a filter passes on what is undefined, so that a later `default` can stand in."""
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        undefined = [one for one in arguments if isinstance(one, Undefined)]
+        return undefined[0] if undefined else function(*arguments, **options)
+
+    return call
+
+
 def _range(*arguments: int) -> list[int]:
     if len(range(*arguments)[: BUDGET + 1]) > BUDGET:
         raise TooLarge
@@ -186,7 +198,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 _sandbox = _Sandbox(undefined=Undefined, trim_blocks=True, optimized=False)
 _sandbox.filters = {name: _guarded(name, _sandbox.filters[name]) for name in FILTERS}
-_sandbox.filters |= ANSIBLES_FILTERS | {"_step": _step}
+_sandbox.filters |= ANSIBLES_FILTERS
+_sandbox.filters |= {name: _deferring(one) for name, one in _sandbox.filters.items() if name not in JUDGE_UNDEFINED}
+_sandbox.filters["_step"] = _step
 # Jinja2's own would format a text, to any width.
 _sandbox.tests |= {
     "divisibleby": lambda value, divisor: int(value) % divisor == 0,

@@ -94,6 +94,9 @@ def read_options(line: str, key: str) -> list[Option]:
             if found[1].lower() not in SUPERSEDED:
                 options.append(Option(found[1], found[2], key))
         elif flag in WITH_VALUE:
+            if value.startswith("-") and flag not in ("-c", "-m"):  # where a dash takes algorithms away
+                fix = "Give it one. If a template gives the value, see that it is not empty."
+                raise Invalid(f"{flag} lacks its value, and would take the next option for it", fix, key)
             if flag in ("-F", "-I", "-i", "-l"):
                 value = '"{}"'.format(re.sub(r'(["\\])', r"\\\1", value))
             options.append(Option(WITH_VALUE[flag], value, key, flag in OVERRIDING))

@@ -9,12 +9,14 @@ from typing import Any
 
 from gpufleet.ansible.documents import Unsafe, Vault
 from gpufleet.ansible.installed import Ansible
-from gpufleet.ansible.model import ALL, UNGROUPED, Encrypted, NeedsAnsible, Variable
+from gpufleet.ansible.model import ALL, UNGROUPED, NeedsAnsible, Variable
 from gpufleet.ansible.precedence import Resolved
 from gpufleet.ansible.sandbox import Budget, Lazy, Missing, TooLarge, evaluate, require_defined
 from gpufleet.settings import Invalid
 
 TEMPLATE = re.compile(r"\{[{%#]")
+ENCRYPTED = "a value that Ansible Vault has encrypted"
+_CODE = re.compile(r"\{[{%].*[%}]\}", re.DOTALL)
 # Ansible defines these, so a default must not stand in for them.
 ANSIBLES_OWN = {"ansible_check_mode", "ansible_config_file", "ansible_inventory_sources", "ansible_playbook_python"}
 ANSIBLES_OWN |= {"ansible_version", "vars"}
@@ -70,6 +72,20 @@ class Renderer:
             raise value
         return value
 
+    def sources(self, host: str, key: str) -> Iterator[Any]:
+        """The written values that the key's may be made of, going by the names in its templates."""
+        hosts, names, waiting = [host], {key}, [key]
+        while waiting:
+            name = waiting.pop()
+            written = (self._hosts[one].variables.get(name) for one in hosts)
+            for value in {id(one): one.value for one in written if one}.values():
+                yield value
+                code = " ".join(part for text in _texts(value) for part in _CODE.findall(text))
+                waiting += (found := set(re.findall(r"\w+", code)) - names)
+                names |= found
+                if "hostvars" in found:
+                    hosts, waiting = list(self._hosts), list(names)
+
     def _is_ansibles(self, host: str, key: str) -> bool:
         try:
             self.here(host, key)
@@ -91,7 +107,7 @@ class Renderer:
         if _is_final(value):
             return value
         if isinstance(value, Vault):
-            raise Encrypted("a value that Ansible Vault has encrypted")
+            raise NeedsAnsible(ENCRYPTED)
         if isinstance(value, dict):
             return {key: self._rendered(item, find, budget) for key, item in value.items()}
         if isinstance(value, list):
@@ -139,6 +155,12 @@ class HostVariables(dict[str, Variable]):
 
     def plain(self, key: str) -> Any:
         return self._renderer.here(self._name, key)
+
+    def sources(self, key: str) -> Iterator[Any]:
+        return self._renderer.sources(self._name, key)
+
+    def texts(self, key: str) -> Iterator[str]:
+        return _texts(list(self.sources(key)))
 
     def by_ansible(self, key: str, reason: NeedsAnsible) -> Any:
         return self._renderer.by_ansible(self._name, key, reason)

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from gpufleet.ansible.model import Encrypted, NeedsAnsible
-from gpufleet.ansible.templates import HostVariables
+from gpufleet.ansible.documents import Vault
+from gpufleet.ansible.model import NeedsAnsible
+from gpufleet.ansible.templates import ENCRYPTED, HostVariables
 from gpufleet.settings import Invalid
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "t", "1"), True) | dict.fromkeys(
@@ -18,8 +19,9 @@ def needed(variables: HostVariables, key: str, otherwise: str = "", decrypt: boo
         try:
             return variables.plain(key)
         except NeedsAnsible as reason:
-            if isinstance(reason, Encrypted) and not decrypt:
-                raise Invalid(f"{reason} would reach the hosts as plain text", "Write the value itself.") from None
+            if not decrypt and any(isinstance(text, Vault) for text in variables.texts(key)):
+                fix = "Take it out of the vault, if it is no secret."
+                raise Invalid(f"{ENCRYPTED} would reach the hosts as plain text", fix) from None
             return variables.by_ansible(key, reason)
     except Invalid as error:
         raise Invalid(str(error), error.fix + (f" Or {otherwise}." if otherwise else ""), key) from None

@@ -79,6 +79,9 @@ def mistaken_keys(host: FleetHost, removals: Collection[str] = ()) -> Iterator[t
             fix, lost = "Give a list, not text. After --data, write it as JSON.", sorted(removals)
         elif key == SERVE and _mentions_a_kind(value):
             fix, lost = _fix(key, SERVE), sorted(removals)
+        elif key == SERVE and removals and re.search(r"\{[{%]", str(value)):
+            fix = "It holds a template that could not be rendered. Name it gpufleet_serve to see why."
+            lost = sorted(removals)
         elif entries and (meant := _meant(key, entries)):
             fix = _fix(key, meant)
             lost = sorted(removals if key == SERVE else _names(entries, meant) & set(removals))
