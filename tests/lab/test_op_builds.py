@@ -38,7 +38,7 @@ def test_identical_hosts_build_fused_adam_once_for_exactly_their_gpus(site):
 
 def test_gpus_that_do_not_compute_are_the_one_cause(site):
     """The simulated ones have no CUDA behind them."""
-    site.write(a={})
+    site.write(a={"ignore_checks": ["gpu.uniform"]})
     assert "GPU 0,1: RuntimeError" in site.the_failure("a", "gpu.compute", "--deep", "--only", "gpu")["message"]
     found = site.outcomes("--deep", "--only", "extensions.build")
     assert found["a", "extensions.build"].startswith("skip: a new extension builds and loads, but does not run")

@@ -209,7 +209,7 @@ def test_whichever_part_is_killed_nothing_is_left_and_it_serves_again(site, part
 def test_a_start_that_fails_shows_vllms_own_cause_and_is_rolled_back(site):
     site.write({"args": [*vllm.SMALL[:-1], "1M", "--max-model-len", "4096"]}, card={"ignore_checks": ["gpu.memory"]})
     output = site.invoke("deploy", "--limit", "card", status=1, timeout=1800).text
-    assert "the model and its cache do not fit" in output, output
+    assert "gpu.memory: the weights and the working memory use up vLLM's share" in output, output
     assert "Its first error: ValueError: No available memory for the cache" in output, output
     assert "Paris" in site.chat(max_tokens=12).choices[0].message.content
 
