@@ -58,6 +58,10 @@ PUBLIC_KEY = re.compile(r"(ssh|ecdsa|sk)-\S+ AAAA")
 CHECKING = {word: word for word in ("yes", "no", "ask", "accept-new")} | {"true": "yes", "false": "no", "off": "no"}
 
 
+def _names_omit(variables: HostVariables, key: str) -> bool:
+    return any(re.search(r"\bomit\b", written) for written in variables.texts(key))
+
+
 def _given(variables: HostVariables, *keys: str, otherwise: str = "") -> str | None:
     for key in keys:
         if key not in variables or variables[key].value in (None, ""):
@@ -65,8 +69,7 @@ def _given(variables: HostVariables, *keys: str, otherwise: str = "") -> str | N
         if (value := needed(variables, key, otherwise)) not in (None, ""):
             return key
         # The host's name or port 22 could be another machine.
-        is_omitted = value is None and any(re.search(r"\bomit\b", text) for text in variables.texts(key))
-        if key.endswith(("host", "hostname", "port")) and not is_omitted:
+        if key.endswith(("host", "hostname", "port")) and (value == "" or not _names_omit(variables, key)):
             fix = "Set the variable or the environment variable that it reads, or add `| default(VALUE, true)`."
             raise Invalid("the template gives an empty value", fix, key)
     return None

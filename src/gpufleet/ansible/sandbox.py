@@ -105,6 +105,7 @@ def _require_small(*factors: float) -> None:
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Judge beforehand the few steps whose result can be far larger than their input."""
 
+    @wraps(function)  # which keeps the mark of what Jinja2 is to pass first
     def call(*arguments: Any, **options: Any) -> Any:
         given = [*arguments, *options.values()]
         if name in ("join", "replace"):
@@ -115,7 +116,6 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             raise TooLarge
         return function(*arguments, **options)
 
-    call.__dict__.update(getattr(function, "__dict__", {}))  # what Jinja2 is to pass first
     return call
 
 
