@@ -188,6 +188,7 @@ def test_a_serve_that_cannot_be_rendered_removes_nothing(tmp_path):
     [
         ({"serve": [worker(model="{{ model }}")]}, "serve: the template needs the variable model"),
         ({"serve": '[{"kind": "mii", "share_gpus": true}]'}, "serve: the value was read as text"),
+        ({"serve": "[{{ entry }}]", "entry": '{"kind": "mii"}'}, "serve: the value was read as text"),
         ({"gpufleet_serve": [WORKER]}, "gpufleet_serve: the value is no list of services"),
     ],
 )

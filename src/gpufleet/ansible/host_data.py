@@ -49,14 +49,14 @@ def _serve(variables: HostVariables, data: dict[str, Any]) -> dict[str, Any]:
         return {SERVE: value} | ({"own_keys": [key for key in own if key != SERVE]} if SERVE in own else {})
     if SERVE not in variables or SERVE in own:
         return {}
-    written, *named = variables.sources(SERVE)
-    has_list = any(is_service_list(one) or is_unparsed_service_list(one) for one in (written, *named))
-    if has_list or any(map(names_a_kind, named)):
-        return {SERVE: _ours(variables, SERVE, SERVE)}
-    # The site's own may need what only its playbooks define. A template that is left stops removals.
-    with suppress(Invalid):
-        return {SERVE: needed(variables, SERVE, decrypt=False)} if isinstance(data[SERVE], str | list) else {}
-    return {}
+    value = data[SERVE]
+    if isinstance(value, str | list):
+        # The site's own may need what only its playbooks define. A template that is left stops removals.
+        with suppress(Invalid):
+            value = needed(variables, SERVE, decrypt=False)
+    _, *named = variables.sources(SERVE)
+    has_list = any(is_service_list(one) or is_unparsed_service_list(one) for one in (value, *named))
+    return {SERVE: _ours(variables, SERVE, SERVE) if has_list or any(map(names_a_kind, named)) else value}
 
 
 def host_data(variables: HostVariables, local: bool) -> dict[str, Any]:
