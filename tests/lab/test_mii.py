@@ -47,9 +47,11 @@ class Engine:
 serve_inference(Engine(), config.port_number)
 """
 # Parts of `import torch` run under C++ that calls std::terminate for an exception. This import is all like them.
+# Its second child shows no variables, like any that is still in execve.
 UNDER_CPP = """
 import os, signal, subprocess, time
-subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+for env in (None, {{}}):
+    subprocess.Popen(["sleep", "120"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 try:
     signal.raise_signal(signal.{})
     time.sleep(60)

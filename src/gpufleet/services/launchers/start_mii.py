@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -19,23 +20,30 @@ STOP_SECONDS = 10
 
 
 def own_processes() -> list[psutil.Process]:
-    """By the variable that they inherit, since the ranks may have lost their parent."""
-    spared = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
-    found = []
+    """Those that have inherited the variable, since the ranks may have lost their parent, and their descendants.
+
+    A process that was started a moment ago shows no variables until its execve is over.
+    """
+    launcher = psutil.Process()
+    spared = {launcher, *launcher.parents()}
+    found = set(launcher.children(recursive=True))
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid not in spared and process.environ().get(OWNER) == os.environ[OWNER]:
-                found.append(process)
-    return found
+            if process not in spared and process.environ().get(OWNER) == os.environ[OWNER]:
+                found.add(process)
+                found.update(process.children(recursive=True))
+    return list(found)
 
 
 def stop_children() -> None:
+    """Until none is left, since one may start another between being found and being signalled."""
     for number in (signal.SIGTERM, signal.SIGKILL):
-        children = own_processes()
-        for child in children:
-            with suppress(psutil.Error):
-                child.send_signal(number)
-        psutil.wait_procs(children, STOP_SECONDS)
+        deadline = time.monotonic() + STOP_SECONDS
+        while (children := own_processes()) and (seconds := deadline - time.monotonic()) > 0:
+            for child in children:
+                with suppress(psutil.Error):
+                    child.send_signal(number)
+            psutil.wait_procs(children, seconds)
 
 
 def with_current_ids(options: dict[str, Any]) -> dict[str, Any]:
