@@ -29,7 +29,7 @@ def own_processes() -> list[psutil.Process]:
     found = set(launcher.children(recursive=True))
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process not in spared and process.environ().get(OWNER) == os.environ[OWNER]:
+            if process not in spared and process not in found and process.environ().get(OWNER) == os.environ[OWNER]:
                 found.add(process)
                 found.update(process.children(recursive=True))
     return list(found)
